@@ -1,0 +1,33 @@
+"""Fused classifier-free guidance steps and learned guidance schedules."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Names load on first use, so that `fastguide --help` does not wait for torch.
+_HOMES = {
+    "step": ("guided_euler_step", "geometric_stats"),
+    "rules": ("Rescale", "ZeroStar", "APG"),
+    "schedules": ("Schedule", "Constant", "Interval", "ClampLinear", "LearnedSchedule", "load_schedule"),
+    "sampling": ("sample",),
+    "training.loop": ("train", "TrainingDiverged"),
+}
+_MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = list(_MODULE_OF)
+
+if TYPE_CHECKING:
+    from fastguide.rules import APG, Rescale, ZeroStar
+    from fastguide.sampling import sample
+    from fastguide.schedules import ClampLinear, Constant, Interval, LearnedSchedule, Schedule, load_schedule
+    from fastguide.step import geometric_stats, guided_euler_step
+    from fastguide.training.loop import TrainingDiverged, train
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'fastguide' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"fastguide.{_MODULE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

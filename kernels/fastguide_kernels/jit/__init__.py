@@ -1,0 +1,1 @@
+"""Code that runs on the device. `step`, `reduce` and `backward` hold one kernel each."""

@@ -1,0 +1,115 @@
+"""Addressing, scalars and the cross-program sum that all three kernels share.
+
+A launch has `chunks` programs for each sample, and each strides over its sample in blocks. `SPEC` is a
+`geometry.Spec`. Offsets are int64 throughout.
+"""
+
+import triton
+import triton.language as tl
+
+from fastguide_kernels import geometry, operands
+
+TINY = tl.constexpr(operands.TINY)
+MAX_CHUNKS = tl.constexpr(geometry.MAX_CHUNKS)
+FOLD = tl.constexpr(4)
+
+
+@triton.jit
+def place(chunks):
+    """This program's sample and chunk. The grid is flat because its second axis ends at 65,535."""
+    program = tl.program_id(0).to(tl.int64)
+    return program // chunks, program % chunks
+
+
+@triton.jit
+def address(row, index, OPERAND: tl.constexpr, SPEC: tl.constexpr):
+    """Pointers to the elements `index` of one sample. For dense latents the loop is empty and the stride is 1."""
+    for dim in tl.static_range(len(SPEC.sizes)):
+        row += (index % SPEC.sizes[dim]) * SPEC.strides[OPERAND][dim]
+        index //= SPEC.sizes[dim]
+    return row + index * SPEC.strides[OPERAND][len(SPEC.sizes)]
+
+
+@triton.jit
+def read(row, index, size, OPERAND: tl.constexpr, SPEC: tl.constexpr):
+    return tl.load(address(row, index, OPERAND, SPEC), index < size, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def write(row, index, size, value, OPERAND: tl.constexpr, SPEC: tl.constexpr):
+    tl.store(address(row, index, OPERAND, SPEC), value.to(row.dtype.element_ty), index < size)
+
+
+@triton.jit
+def scalar(pointer, number, sample, STRIDE: tl.constexpr):
+    """`number`, plus this sample's entry of a tensor if there is one. In fp64, since t - s cancels."""
+    value = tl.full((), number, tl.float64)
+    if pointer is not None:
+        loaded = tl.load(pointer + sample * STRIDE)
+        if loaded.dtype != tl.float64:
+            loaded = loaded.to(tl.float32)
+        value += loaded.to(tl.float64)
+    return value
+
+
+@triton.jit
+def scalars(pointers, omega, start, end, sample, SPEC: tl.constexpr):
+    """The weight, the signed step `end - start`, and the paper's 1 - s."""
+    omega = scalar(pointers[0], omega, sample, SPEC.scalar_strides[0])
+    start = scalar(pointers[1], start, sample, SPEC.scalar_strides[1])
+    end = scalar(pointers[2], end, sample, SPEC.scalar_strides[2])
+    remaining = start if SPEC.sigmas else 1 - start
+    return omega.to(tl.float32), (end - start).to(tl.float32), remaining.to(tl.float32)
+
+
+@triton.jit
+def zero_sum(SPEC: tl.constexpr):
+    return tl.zeros((SPEC.block // FOLD,), tl.float32)
+
+
+@triton.jit
+def fold(terms):
+    """Adds neighbours, which one thread holds, so that an accumulator takes a quarter of the registers."""
+    return tl.sum(tl.reshape(terms, (terms.shape[0] // FOLD, FOLD)), 1)
+
+
+@triton.jit
+def publish(partials, sums, chunk, chunks):
+    for k in tl.static_range(len(sums)):
+        tl.store(partials + k * chunks + chunk, tl.sum(sums[k]))
+
+
+@triton.jit
+def arrives_last(counter, chunks):
+    """Whether every other program of this sample has published. Nobody waits, so nothing can deadlock."""
+    tl.debug_barrier()  # one thread signs for the program, after all its threads have stored
+    last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == chunks - 1
+    tl.store(counter, 0, last)  # ready for the next launch
+    return last
+
+
+@triton.jit
+def total(partials, k, chunks):
+    """Sum `k` over all chunks, in an order that does not depend on who arrived when. `.cg` bypasses L1."""
+    chunk = tl.arange(0, MAX_CHUNKS)
+    return tl.sum(tl.load(partials + k * chunks + chunk, chunk < chunks, other=0.0, cache_modifier=".cg"))
+
+
+@triton.jit
+def add_geometry(sums, x, cond, delta):
+    return sums[0] + fold(cond * cond), sums[1] + fold(delta * delta), sums[2] + fold(x * x), sums[3] + fold(x * delta)
+
+
+@triton.jit
+def finish_stats(partials, chunks, stats_ptr, sample, step, remaining, SPEC: tl.constexpr):
+    """The five statistics from the published `add_geometry` sums; stored too, if `stats_ptr` is given."""
+    sign: tl.constexpr = -1.0 if SPEC.sigmas else 1.0
+    cond_cond = total(partials, 0, chunks) + TINY
+    delta_delta = total(partials, 1, chunks) + TINY
+    x_x = total(partials, 2, chunks) + TINY
+    cosine = sign * total(partials, 3, chunks) / (tl.sqrt(x_x) * tl.sqrt(delta_delta))
+    stats = 0.5 * tl.log(cond_cond), 0.5 * tl.log(delta_delta), cosine, tl.log(remaining), tl.log(sign * step)
+    if stats_ptr is not None:
+        for k in tl.static_range(5):
+            tl.store(stats_ptr + sample * 5 + k, stats[k])
+    return stats

@@ -1,0 +1,59 @@
+"""Each rule is `cond + weight * delta + extra * base`, with two numbers a sample that follow from five sums."""
+
+import triton
+import triton.language as tl
+
+from fastguide_kernels import operands
+from fastguide_kernels.jit.common import TINY, fold, read, total
+
+ZERO_STAR_EPS = tl.constexpr(operands.ZERO_STAR_EPS)
+PILOT = tl.constexpr(64)
+
+
+@triton.jit
+def base_velocity(cond, uncond, SPEC: tl.constexpr):
+    return uncond if SPEC.rule == "zero_star" else cond
+
+
+@triton.jit
+def pilot_means(cond_row, uncond_row, size, SPEC: tl.constexpr):
+    """Rough means of cond and delta. Sums taken around them give variances that survive a large mean."""
+    index = tl.arange(0, PILOT).to(tl.int64) % size
+    cond = read(cond_row, index, size, 1, SPEC)
+    delta = cond - read(uncond_row, index, size, 2, SPEC)
+    return tl.sum(cond) / PILOT, tl.sum(delta) / PILOT
+
+
+@triton.jit
+def add_moments(sums, base, delta):
+    return (
+        sums[0] + fold(base * base),
+        sums[1] + fold(base * delta),
+        sums[2] + fold(delta * delta),
+        sums[3] + fold(base),
+        sums[4] + fold(delta),
+    )
+
+
+@triton.jit
+def finish_rule(partials, chunks, size, omega, first, second, SPEC: tl.constexpr):
+    """(weight, extra) from the published `add_moments` sums. `twin.rules` states each rule in full."""
+    base_base = total(partials, 0, chunks)
+    base_delta = total(partials, 1, chunks)
+    delta_delta = total(partials, 2, chunks)
+    if SPEC.rule == "rescale":
+        base_sum = total(partials, 3, chunks)
+        guided_sum = base_sum + omega * total(partials, 4, chunks)
+        spread = tl.maximum(base_base - base_sum * base_sum / size, 0.0)
+        guided_spread = base_base + omega * (2 * base_delta + omega * delta_delta) - guided_sum * guided_sum / size
+        ratio = tl.where(guided_spread > TINY, tl.sqrt(spread / tl.maximum(guided_spread, TINY)), 1.0)
+        extra = tl.where(omega == 0, 0.0, first * (ratio - 1))
+        weight = omega * (1 + extra)
+    elif SPEC.rule == "zero_star":
+        weight = omega
+        extra = omega * (ZERO_STAR_EPS - base_delta) / (base_base + ZERO_STAR_EPS)
+    else:
+        tl.static_assert(SPEC.rule == "apg")
+        weight = omega * tl.where(second > 0, tl.minimum(second / tl.sqrt(delta_delta + TINY), 1.0), 1.0)
+        extra = weight * (first - 1) * base_delta / (base_base + TINY)
+    return weight, extra
