@@ -19,7 +19,10 @@ def test_gradients_match_float64(omega, wanted, backend):
     inputs = (*latents((2, 3, 2001)), omega.to(DEVICE), torch.tensor([0.5, 0.9], device=DEVICE))
     cotangent = (inputs[1] + 1).mT.contiguous().mT
     actual = gradients(
-        lambda x, c, u, w, t: fg.guided_euler_step(x, c, u, omega=w, s=0.25, t=t, backend=backend), inputs, wanted, cotangent
+        lambda x, c, u, w, t: fg.guided_euler_step(x, c, u, omega=w, s=0.25, t=t, backend=backend),
+        inputs,
+        wanted,
+        cotangent,
     )
     exact = [v.double() for v in inputs]
     expected = gradients(lambda x, c, u, w, t: step64(x, c, u, w, 0.25, t), exact, wanted, cotangent.double())
@@ -31,7 +34,14 @@ def test_gradients_with_sigmas_a_scale_and_mixed_dtypes(backend):
     x, cond, uncond = latents((2, 500), torch.float32, torch.float16)
     scale = torch.tensor([1.0, 5.0], device=DEVICE, requires_grad=True)
     result, stats = fg.guided_euler_step(
-        x, cond.requires_grad_(), uncond, guidance_scale=scale, sigma=0.75, sigma_next=0.5, return_stats=True, backend=backend
+        x,
+        cond.requires_grad_(),
+        uncond,
+        guidance_scale=scale,
+        sigma=0.75,
+        sigma_next=0.5,
+        return_stats=True,
+        backend=backend,
     )
     result.sum().backward()
     assert not stats.requires_grad

@@ -62,7 +62,9 @@ def test_learned_and_per_sample_weights(rule, backend):
     cond = cond.mT.contiguous().mT
     schedule, embedding = random_schedule(), torch.randn(2, 12, device=DEVICE)
     omega = schedule(fg.geometric_stats(x, cond, uncond, **TIMES), embedding, 6000)
-    expected = [fg.guided_euler_step(x, cond, uncond, omega=float(w), **TIMES, rule=rule, backend="torch") for w in omega]
+    expected = [
+        fg.guided_euler_step(x, cond, uncond, omega=float(w), **TIMES, rule=rule, backend="torch") for w in omega
+    ]
     for weight in (omega, schedule.bind(embedding)):
         result = fg.guided_euler_step(x, cond, uncond, omega=weight, **TIMES, rule=rule, backend=backend)
         torch.testing.assert_close(result, torch.stack([expected[0][0], expected[1][1]]))

@@ -104,7 +104,9 @@ def test_large_sigmas_and_backward_steps_are_fine_without_statistics(backend):
     operands = latents((2, 50))
     result = fg.guided_euler_step(*operands, omega=2, sigma=14.0, sigma_next=9.0, backend=backend)
     assert_latent(result, step64(*operands, 2, 14.0, 9.0))
-    assert_latent(fg.guided_euler_step(*operands, omega=2, s=0.5, t=0.2, backend=backend), step64(*operands, 2, 0.5, 0.2))
+    assert_latent(
+        fg.guided_euler_step(*operands, omega=2, s=0.5, t=0.2, backend=backend), step64(*operands, 2, 0.5, 0.2)
+    )
 
 
 def test_tiny_steps_next_to_the_data(backend):

@@ -21,7 +21,10 @@ def _split(
     if type(omega) is float and type(start) is float and type(end) is float:
         return _NO_POINTERS, (omega + offset, start, end), _NO_STRIDES
     (a, b, c), numbers, strides = zip(
-        *[(v, 0.0, v.stride(0) if v.ndim else 0) if isinstance(v, Tensor) else (None, v, 0) for v in (omega, start, end)],
+        *[
+            (v, 0.0, v.stride(0) if v.ndim else 0) if isinstance(v, Tensor) else (None, v, 0)
+            for v in (omega, start, end)
+        ],
         strict=True,
     )
     return (a, b, c), (numbers[0] + offset, numbers[1], numbers[2]), strides
@@ -83,7 +86,9 @@ def stats(
 ) -> Tensor:
     result = _new_stats(x)
     pointers, numbers, scalar_strides = _split(0.0, 0.0, start, end)
-    plan = plan_for("reduce", x.device, x.shape, (x.stride(), v_cond.stride(), v_uncond.stride()), scalar_strides, sigmas)
+    plan = plan_for(
+        "reduce", x.device, x.shape, (x.stride(), v_cond.stride(), v_uncond.stride()), scalar_strides, sigmas
+    )
     counters, partials = plan.workspace(private)[:2]
     plan.launch((x, v_cond, v_uncond, result, None, counters, partials, None, None, *pointers), (*numbers, 0.0, 0.0))
     return result

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastguide_kernels.jit.common import arrives_last, fold, place, publish, read, scalars, total, write, zero_sum
+from fastguide_kernels.jit.common import arrives_last, fold, place, publish, read, scalars, totals, write, zero_sum
 
 
 @triton.jit(do_not_specialize=["chunks", "scratch"])
@@ -33,4 +33,4 @@ def backward_kernel(
         partials += sample * scratch
         publish(partials, (along_delta,), chunk, chunks)
         if arrives_last(counters + sample, chunks):
-            tl.store(grad_omega_ptr + sample, total(partials, 0, chunks))
+            tl.store(grad_omega_ptr + sample, totals(partials, chunks, 1)[0])

@@ -89,10 +89,16 @@ def arrives_last(counter, chunks):
 
 
 @triton.jit
-def total(partials, k, chunks):
-    """Sum `k` over all chunks, in an order that does not depend on who arrived when. `.cg` bypasses L1."""
+def totals(partials, chunks, COUNT: tl.constexpr):
+    """The published sums over all chunks, in an order that does not depend on who arrived when.
+
+    All loads come first, since each sum ends in a barrier that no load can pass. `.cg` bypasses L1.
+    """
     chunk = tl.arange(0, MAX_CHUNKS)
-    return tl.sum(tl.load(partials + k * chunks + chunk, chunk < chunks, other=0.0, cache_modifier=".cg"))
+    parts = ()
+    for k in tl.static_range(COUNT):
+        parts += (tl.load(partials + k * chunks + chunk, chunk < chunks, other=0.0, cache_modifier=".cg"),)
+    return [tl.sum(part) for part in parts]
 
 
 @triton.jit
@@ -104,11 +110,10 @@ def add_geometry(sums, x, cond, delta):
 def finish_stats(partials, chunks, stats_ptr, sample, step, remaining, SPEC: tl.constexpr):
     """The five statistics from the published `add_geometry` sums; stored too, if `stats_ptr` is given."""
     sign: tl.constexpr = -1.0 if SPEC.sigmas else 1.0
-    cond_cond = total(partials, 0, chunks) + TINY
-    delta_delta = total(partials, 1, chunks) + TINY
-    x_x = total(partials, 2, chunks) + TINY
-    cosine = sign * total(partials, 3, chunks) / (tl.sqrt(x_x) * tl.sqrt(delta_delta))
-    stats = 0.5 * tl.log(cond_cond), 0.5 * tl.log(delta_delta), cosine, tl.log(remaining), tl.log(sign * step)
+    cond_cond, delta_delta, x_x, x_delta = totals(partials, chunks, 4)
+    cond_norm, delta_norm = tl.sqrt(cond_cond + TINY), tl.sqrt(delta_delta + TINY)
+    cosine = sign * x_delta / (tl.sqrt(x_x + TINY) * delta_norm)
+    stats = tl.log(cond_norm), tl.log(delta_norm), cosine, tl.log(remaining), tl.log(sign * step)
     if stats_ptr is not None:
         for k in tl.static_range(5):
             tl.store(stats_ptr + sample * 5 + k, stats[k])

@@ -51,7 +51,9 @@ def reduce_kernel(
             geometry = add_geometry(geometry, read(x_ptr + sample * rows[0], index, size, 0, SPEC), cond, delta)
         if SPEC.rule == "rescale":
             inside = index < size
-            moments = add_moments(moments, tl.where(inside, cond - cond_mean, 0), tl.where(inside, delta - delta_mean, 0))
+            moments = add_moments(
+                moments, tl.where(inside, cond - cond_mean, 0), tl.where(inside, delta - delta_mean, 0)
+            )
         elif SPEC.rule != "":
             moments = add_moments(moments, base_velocity(cond, uncond, SPEC), delta)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastguide_kernels import operands
-from fastguide_kernels.jit.common import TINY, fold, read, total
+from fastguide_kernels.jit.common import TINY, fold, read, totals
 
 ZERO_STAR_EPS = tl.constexpr(operands.ZERO_STAR_EPS)
 PILOT = tl.constexpr(64)
@@ -38,12 +38,9 @@ def add_moments(sums, base, delta):
 @triton.jit
 def finish_rule(partials, chunks, size, omega, first, second, SPEC: tl.constexpr):
     """(weight, extra) from the published `add_moments` sums. `twin.rules` states each rule in full."""
-    base_base = total(partials, 0, chunks)
-    base_delta = total(partials, 1, chunks)
-    delta_delta = total(partials, 2, chunks)
+    base_base, base_delta, delta_delta, base_sum, delta_sum = totals(partials, chunks, 5)
     if SPEC.rule == "rescale":
-        base_sum = total(partials, 3, chunks)
-        guided_sum = base_sum + omega * total(partials, 4, chunks)
+        guided_sum = base_sum + omega * delta_sum
         spread = tl.maximum(base_base - base_sum * base_sum / size, 0.0)
         guided_spread = base_base + omega * (2 * base_delta + omega * delta_delta) - guided_sum * guided_sum / size
         ratio = tl.where(guided_spread > TINY, tl.sqrt(spread / tl.maximum(guided_spread, TINY)), 1.0)

@@ -32,7 +32,9 @@ def _stats(x: Tensor, cond: Tensor, delta: Tensor, start: Scalar, end: Scalar, s
     x, cond, delta = x.contiguous(), cond.contiguous(), delta.contiguous()
     norms = (torch.stack([dot(cond, cond), dot(delta, delta), dot(x, x)], dim=1) + TINY).sqrt()
     cosine = dot(x, delta) / (norms[:, 1] * norms[:, 2])
-    return torch.cat([norms[:, :2].log(), (-cosine if sigmas else cosine)[:, None], _log_times(start, end, sigmas, x)], 1)
+    return torch.cat(
+        [norms[:, :2].log(), (-cosine if sigmas else cosine)[:, None], _log_times(start, end, sigmas, x)], 1
+    )
 
 
 def stats(x: Tensor, v_cond: Tensor, v_uncond: Tensor, start: Scalar, end: Scalar, sigmas: bool) -> Tensor:
