@@ -1,0 +1,1 @@
+"""Learning a schedule: one loop (`loop`), and one module for each objective."""

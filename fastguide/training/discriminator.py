@@ -1,0 +1,95 @@
+"""The discriminator d(x_t, s, t, c) of appendix C, with fewer and narrower stages on small latents."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+TIME_WIDTH = 64
+CONTEXT_WIDTH = 128
+MAX_STAGES = 5
+
+
+def as_image(latents: Tensor) -> Tensor:
+    """[B, C, H, W] from latents of any rank. A square number of tokens, [B, L, C], is laid out on its grid."""
+    if latents.ndim >= 4:
+        return latents.flatten(1, -3)
+    if latents.ndim < 3:
+        return latents.reshape(len(latents), -1, 1, 1)
+    side = math.isqrt(latents.shape[1])
+    return latents.mT.unflatten(2, (side, side)) if side**2 == latents.shape[1] else latents[:, None]
+
+
+def mlp(inputs: int, width: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width))
+
+
+class SpectralConv(nn.Conv2d):
+    """Spectral normalisation with its power iteration outside `forward`, which `torch.func.grad` needs to be pure."""
+
+    left: Tensor
+    right: Tensor
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0) -> None:
+        super().__init__(inputs, outputs, kernel, stride, padding)
+        self.register_buffer("left", torch.randn(outputs))
+        self.register_buffer("right", torch.empty(inputs * kernel**2))
+        for _ in range(15):
+            self.power_iteration()
+
+    @torch.no_grad()
+    def power_iteration(self) -> None:
+        matrix = self.weight.flatten(1)
+        self.right.copy_(F.normalize(self.left @ matrix, dim=0))
+        self.left.copy_(F.normalize(matrix @ self.right, dim=0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm = self.left @ self.weight.flatten(1) @ self.right
+        return F.conv2d(x, self.weight / norm, self.bias, self.stride, self.padding)
+
+
+class Stage(nn.Module):
+    """Conv, residual, adaptive group norm, leaky ReLU."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, groups: int) -> None:
+        super().__init__()
+        self.stride, self.groups = min(kernel, 2), groups
+        self.conv = SpectralConv(inputs, outputs, kernel, self.stride, padding=1 if kernel == 4 else 0)
+        self.skip = SpectralConv(inputs, outputs, 1)
+        self.modulation = nn.Linear(CONTEXT_WIDTH, 2 * outputs)
+
+    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+        h = self.conv(x) + self.skip(F.avg_pool2d(x, self.stride))
+        scale, shift = self.modulation(context)[..., None, None].chunk(2, dim=1)
+        return F.leaky_relu(F.group_norm(h, self.groups) * (1 + scale) + shift, 0.2)
+
+
+class Discriminator(nn.Module):
+    def __init__(self, latent_shape: tuple[int, ...], embedding_dim: int) -> None:
+        super().__init__()
+        channels, *sides = as_image(torch.empty(1, *latent_shape, device="meta")).shape[1:]
+        side = min(sides)
+        kernels = [4, 4, 4, 2, 2][: max(1, min(side.bit_length() - 2, MAX_STAGES))] if side > 1 else [1]
+        # Narrow stages are one group each: 32 groups of a channel or two would erase most of a tiny feature map.
+        base, groups = (64, 32) if side >= 32 else (32, 1)
+        widths = [channels] + [base << i for i in range(len(kernels))]
+        self.stages = nn.ModuleList(Stage(*widths[i : i + 2], kernel, groups) for i, kernel in enumerate(kernels))
+        self.source, self.target = mlp(1, TIME_WIDTH), mlp(1, TIME_WIDTH)
+        self.times, self.text = mlp(2 * TIME_WIDTH, CONTEXT_WIDTH), mlp(embedding_dim, CONTEXT_WIDTH)
+        self.context = mlp(2 * CONTEXT_WIDTH, CONTEXT_WIDTH)
+        self.head = nn.Linear(widths[-1], 1)
+
+    def power_iteration(self) -> None:
+        for module in self.modules():
+            if isinstance(module, SpectralConv):
+                module.power_iteration()
+
+    def forward(self, x: Tensor, s: Tensor, t: Tensor, embedding: Tensor) -> Tensor:
+        """[B] logits, which estimate log p_t(x) - log p_guided(x) (eq. 13)."""
+        times = self.times(torch.cat([self.source(s[:, None]), self.target(t[:, None])], dim=1))
+        context = F.silu(self.context(torch.cat([times, self.text(embedding)], dim=1)))
+        h = as_image(x)
+        for stage in self.stages:
+            h = stage(h, context)
+        return self.head(h.mean((2, 3))).squeeze(1)

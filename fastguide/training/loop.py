@@ -1,0 +1,146 @@
+"""The one training loop. It knows objectives only through `Objective`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from fastguide.files import StrPath
+from fastguide.flow import Cond, Embed, Flow, Velocity, map_cond
+from fastguide.schedules import LearnedSchedule, Provenance
+from fastguide.training import batches, processes
+from fastguide.training.gan import Gan
+from fastguide.training.objective import Features, Objective, Reward, Task
+from fastguide.training.run_folder import RunFolder
+from fastguide.training.settings import DEFAULT_OBJECTIVE, Settings, make_settings
+from fastguide.training.trainer import Trainer, TrainingDiverged
+
+IMPLEMENTATIONS: dict[str, Callable[[Task, Any, LearnedSchedule], Objective]] = {"gan": Gan}
+
+
+def _default_device(velocity: Velocity, negative: Cond) -> torch.device:
+    tensors = [*velocity.parameters(), *velocity.buffers()] if isinstance(velocity, nn.Module) else []
+    tensors += negative.values() if isinstance(negative, dict) else [negative]
+    return getattr(tensors[0], "device", torch.device("cpu"))
+
+
+def make_task(flow: Flow, dataset: Any, device: torch.device, **rest: Any) -> Task:
+    if not hasattr(dataset, "__len__") or len(dataset) == 0:
+        raise ValueError("the dataset is empty, or has no length: pass a map-style dataset of (latent, cond) pairs")
+    latents, cond = next(batches.load(dataset, [[0]], device))
+    flow.check(cond, 1)
+    flow = dataclasses.replace(flow, negative=map_cond(lambda value: value.to(device), flow.negative))
+    width = flow.embedding(cond).shape[1]
+    return Task(flow, dataset, latent_shape=tuple(latents.shape[1:]), embedding_dim=width, device=device, **rest)
+
+
+def make_objective(name: str, task: Task, settings: Settings, seed: int) -> Objective:
+    with torch.random.fork_rng(devices=[]):  # the same start in every process, and the caller's stream is left alone
+        torch.default_generator.manual_seed(seed)
+        schedule = LearnedSchedule(
+            task.embedding_dim, sees_state=settings.sees_state, initial_omega=settings.initial_omega
+        )
+        return IMPLEMENTATIONS[name](task, settings, schedule)
+
+
+@torch.enable_grad()
+def train(
+    velocity: Velocity,
+    dataset: Any,
+    *,
+    negative: Cond,
+    reward: Reward | None = None,
+    features: Features | None = None,
+    embed: Embed | None = None,
+    objective: str | None = None,
+    preset: str | None = None,
+    compile: bool = False,
+    cuda_graph: bool = False,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    backend: str = "auto",
+    out: StrPath | None = None,
+    resume: bool = False,
+    provenance: Provenance | None = None,
+    on_step: Callable[[dict[str, float], LearnedSchedule], None] | None = None,
+    progress: bool = True,
+    **changes: Any,
+) -> LearnedSchedule:
+    """Learns a guidance schedule for a frozen flow model.
+
+    Args:
+        velocity: `velocity(x, s, cond)`, with `s` a [B] tensor that is 0 at noise and 1 at data.
+        dataset: A map-style dataset of `(latent, cond)`.
+        negative: One cond, without a batch dimension, to guide away from.
+        reward: `reward(x1, cond) -> [B]`, differentiable in `x1`. Higher is better.
+        features: `features(x1) -> [B, D]`, the space in which the rollout objective measures the distance to the data.
+        embed: Gives the [B, E] embedding of a batch of conds, if that is not the cond itself.
+        objective: One of `settings.OBJECTIVES`. A preset implies "gan".
+        preset: "paper" or "paper-xs", the two columns of table 16.
+        compile: Compile the losses, R1 included, with `torch.compile`.
+        cuda_graph: Replay each update, optimisers included, as a CUDA graph.
+        device: Where to train. By default where `velocity` is, if it is a module, or else where `negative` is.
+        backend: As in `guided_euler_step`.
+        out, resume: A folder for checkpoints, the log and the schedule, and whether to go on with the run in it.
+        provenance: The backbone and negative prompt to record in the schedule.
+        on_step: Called in the first process with each step's figures and the schedule so far.
+        changes: Any field of the objective's settings, such as `steps=` or `lr=`.
+
+    Raises:
+        TrainingDiverged: On a NaN or an infinity. It names the source, and carries the last good schedule.
+    """
+    objective = objective or ("gan" if preset else DEFAULT_OBJECTIVE)
+    settings = make_settings(objective, preset, **changes)
+    device = processes.join(_default_device(velocity, negative) if device is None else torch.device(device))
+    if cuda_graph and device.type != "cuda":
+        raise ValueError(f"cuda_graph needs a GPU, but training is on {device}")
+    if resume and out is None:
+        raise ValueError("resume needs out=, the folder of the run")
+    flow = Flow(velocity, negative, embed)
+    task = make_task(flow, dataset, device, reward=reward, features=features, compile=compile, backend=backend)
+
+    provenance = provenance or Provenance()
+    record = {"objective": objective, "seed": seed, "processes": processes.count(), "samples": len(dataset)}
+    record |= {"rewarded": reward is not None} | provenance.training | dataclasses.asdict(settings)
+    provenance = dataclasses.replace(provenance, latent_shape=list(task.latent_shape), training=record)
+    facts = {name: value for name, value in dataclasses.asdict(provenance).items() if name != "training"}
+    folder = None if out is None else RunFolder(out, record | facts | {"embedding_dim": task.embedding_dim})
+    first = processes.rank() == 0
+
+    with contextlib.closing(folder) if folder else contextlib.nullcontext():
+        done, state = processes.on_first(lambda: folder.open(resume)) if folder else (0, {})
+        trainer = Trainer(make_objective(objective, task, settings, seed), seed, cuda_graph)
+        trainer.average.provenance = trainer.best.provenance = provenance
+        if state:
+            trainer.load_state(state)
+        elif folder and first:
+            folder.save(0, trainer.state())
+
+        steps = range(done, settings.steps)
+        data = batches.random_batches(dataset, trainer.objective.batches * settings.batch_size, seed, steps, device)
+        bar = tqdm(desc=objective, total=settings.steps, initial=done, disable=not (progress and first), mininterval=1)
+        try:
+            for step, (latents, cond) in zip(steps, data, strict=True):
+                figures = trainer.step(step, latents, cond)
+                if folder and first:
+                    folder.log(figures)
+                    if (step + 1) % settings.checkpoint_every == 0 or step + 1 == settings.steps:
+                        folder.save(step + 1, trainer.state())
+                if on_step and first:
+                    on_step(figures, trainer.average)
+                bar.set_postfix({name: figures[name] for name in ("omega", "reward")}, refresh=False)
+                bar.update()
+        except TrainingDiverged as error:
+            if folder and first:
+                error.schedule.save(folder.path)
+                error.args = (f"{error}; the last good schedule is in {folder.path}",)
+            raise
+        finally:
+            bar.close()
+        if folder:
+            processes.on_first(lambda: trainer.result().save(folder.path))
+    return trainer.result()

@@ -1,0 +1,94 @@
+"""What the loop asks of an objective, and what it hands one."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from fastguide.flow import Cond, Flow
+from fastguide.schedules import LearnedSchedule
+from fastguide.training.optimiser import Optimiser
+from fastguide.training.settings import Settings
+
+Reward = Callable[[Tensor, Any], Tensor]
+Features = Callable[[Tensor], Tensor]
+Tensors = dict[str, Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Task:
+    flow: Flow
+    dataset: Dataset[tuple[Tensor, Cond]]
+    reward: Reward | None
+    features: Features | None
+    latent_shape: tuple[int, ...]
+    embedding_dim: int
+    device: torch.device
+    compile: bool
+    backend: str
+
+    def compiled(self, function: Function) -> Function:
+        return torch.compile(function, fullgraph=True, dynamic=False) if self.compile else function  # type: ignore[return-value]
+
+
+def noise_like(latents: Tensor, rng: np.random.Generator) -> Tensor:
+    generator = torch.Generator(latents.device).manual_seed(int(rng.integers(2**63)))
+    return torch.randn(latents.shape, generator=generator, device=latents.device)
+
+
+class Objective(nn.Module):
+    """A step is `draw`, which calls the user's models eagerly, then `update`, which may be compiled and captured.
+
+    Whatever else must survive a resume is a submodule or a buffer.
+    """
+
+    batches: ClassVar[int] = 1  # of data, for each step
+    max_grad_norm: ClassVar[float | None] = None
+
+    def __init__(self, task: Task, settings: Settings, schedule: LearnedSchedule) -> None:
+        super().__init__()
+        self.task, self.settings, self.schedule = task, settings, schedule.to(task.device)
+        betas = settings.beta1, settings.beta2
+        self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, self.max_grad_norm)}
+
+    def warmup(self, step: int) -> float:
+        return min(1.0, (step + 1) / max(self.settings.warmup_steps, 1))
+
+    def first_schedule_step(self) -> int:
+        return 0
+
+    def schedule_rate(self, step: int) -> float:
+        rate = self.settings.lr * self.warmup(max(step - self.first_schedule_step(), 0))
+        return rate * (1 - step / self.settings.steps) if self.settings.decay else rate
+
+    def draw(self, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
+        """The inputs of an update, of the same shapes at every step, each after those that it is computed from."""
+        raise NotImplementedError
+
+    def phase(self, step: int) -> Hashable:
+        """Which variant of the update runs at this step."""
+        return None
+
+    def update(self, batch: Tensors, phase: Any) -> Tensors:
+        """Takes the optimisers' steps, without synchronising. Returns 0-d figures to log."""
+        raise NotImplementedError
+
+    def state(self) -> Tensors:
+        tensors = {f"model.{name}": value for name, value in self.state_dict().items()}
+        for name, optimiser in self.optimisers.items():
+            tensors |= {f"adam.{name}.{key}": value for key, value in optimiser.state().items()}
+        return tensors
+
+    def load_state(self, tensors: Tensors) -> None:
+        self.load_state_dict(section(tensors, "model."))
+        for name, optimiser in self.optimisers.items():
+            optimiser.load_state(section(tensors, f"adam.{name}."))
+
+
+def section(tensors: Tensors, prefix: str) -> Tensors:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,76 @@
+"""What the paper's objectives share: the real and guided paths of algorithm 1, and the reward of eq. 19."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastguide import backends
+from fastguide.flow import Cond, take
+from fastguide.step import geometric_stats
+from fastguide.training.objective import Objective, Tensors, noise_like
+from fastguide.training.rewards import reward_and_gradient
+from fastguide.training.settings import OneStepSettings
+from fastguide.training.times import draw_times
+from fastguide_kernels.twin.algebra import add_scaled, dot
+
+
+class OneStepObjective(Objective):
+    settings: OneStepSettings
+    batches = 2
+
+    def pair_up(self, latents: Tensor, cond: Cond) -> tuple[tuple[Tensor, Cond], tuple[Tensor, Cond]]:
+        """The data of the real path and of the guided path."""
+        size = self.settings.batch_size
+        real = latents[:size], take(cond, slice(size))
+        return real, real if self.settings.shared_pairs else (latents[size:], take(cond, slice(size, None)))
+
+    def group_size(self) -> int:
+        """How many neighbouring samples share their times."""
+        return 1
+
+    @torch.no_grad()
+    def draw(self, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
+        settings, flow = self.settings, self.task.flow
+        (real, real_cond), (data, cond) = self.pair_up(latents, cond)
+        times = np.repeat(draw_times(len(data) // self.group_size(), settings, rng), self.group_size(), axis=1)
+        s, t = torch.tensor(times, dtype=torch.float32, device=data.device)
+        epsilon = noise_like(real, rng)
+        z = epsilon if settings.shared_noise else noise_like(data, rng)
+
+        x_s = add_scaled(z, s, data - z)  # Eq. 1
+        v_cond, v_uncond = flow.both(x_s, s, cond)
+        batch = {
+            "s": s,
+            "t": t,
+            "real": add_scaled(epsilon, t, real - epsilon),
+            "x_s": x_s,
+            "real_embedding": flow.embedding(real_cond).float(),
+            "embedding": flow.embedding(cond).float(),
+            "v_cond": v_cond,
+            "v_uncond": v_uncond,
+            "stats": geometric_stats(x_s, v_cond, v_uncond, s=s, t=t, backend=self.task.backend),
+        }
+        omega = batch["omega"] = self.omega(batch)
+        batch["reward"] = batch["reward_slope"] = torch.zeros_like(omega)
+        if self.task.reward is not None and settings.reward_weight > 0:
+            # The reward depends on the network through one number a sample. Taking that derivative here keeps
+            # the user's reward, which may not compile or fit in memory whole, out of the update.
+            x1 = self.step_to(1.0, batch, omega)  # Eq. 18
+            batch["reward"], gradient = reward_and_gradient(self.task.reward, x1, cond, settings.reward_batch_size)
+            batch["reward_slope"] = (1 - s) * dot(gradient, v_cond.float() - v_uncond)
+        return batch
+
+    def omega(self, batch: Tensors) -> Tensor:
+        return self.schedule(batch["stats"], batch["embedding"], math.prod(self.task.latent_shape))
+
+    def step_to(self, t: Tensor | float, batch: Tensors, omega: Tensor) -> Tensor:
+        """The guided step, below the public call's checks: a NaN must reach the loop, which names its source."""
+        operands = batch["x_s"], batch["v_cond"], batch["v_uncond"]
+        kernels = backends.uses_kernels(self.task.backend, batch["x_s"])
+        return backends.step(*operands, omega, 0.0, batch["s"], t, False, None, False, None, kernels)[0]
+
+    def reward_loss(self, batch: Tensors, omega: Tensor) -> Tensor:
+        """eta times eq. 19 for each sample, with its exact value and gradient."""
+        return -self.settings.reward_weight * (batch["reward"] + batch["reward_slope"] * (omega - omega.detach()))

@@ -1,0 +1,40 @@
+"""Adam with the rate's schedule and the average over processes, in a form that a CUDA graph can hold."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from fastguide.training import processes
+
+
+class Optimiser:
+    def __init__(
+        self, module: nn.Module, rate: Callable[[int], float], betas: tuple[float, float], max_norm: float | None = None
+    ) -> None:
+        self.parameters, self.rate, self.max_norm = list(module.parameters()), rate, max_norm
+        device = self.parameters[0].device
+        self.lr = torch.zeros((), device=device)  # a tensor, so that a captured update follows it
+        self.adam = torch.optim.Adam(self.parameters, self.lr, betas, fused=True, capturable=device.type == "cuda")
+
+    def set_step(self, step: int) -> None:
+        self.lr.fill_(self.rate(step))
+
+    def descend(self, loss: Tensor) -> None:
+        for parameter, grad in zip(self.parameters, torch.autograd.grad(loss, self.parameters), strict=True):
+            parameter.grad = processes.mean(grad.contiguous())
+        if self.max_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters, self.max_norm)
+        self.adam.step()
+
+    def state(self) -> dict[str, Tensor]:
+        entries = self.adam.state_dict()["state"]
+        return {f"{index}.{name}": value for index, entry in entries.items() for name, value in entry.items()}
+
+    def load_state(self, tensors: dict[str, Tensor]) -> None:
+        entries: dict[int, dict[str, Tensor]] = {}
+        for key, value in tensors.items():
+            index, name = key.split(".")
+            entries.setdefault(int(index), {})[name] = value
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": entries})
+        self.adam.param_groups[0]["lr"] = self.lr  # loading copied it

@@ -1,0 +1,111 @@
+"""Every training setting, declared once. The command line, the presets and saved files all come from here.
+
+This module imports no torch, so that `--help` is quick.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+
+def setting(default: Any, help: str, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "choices": choices})
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int = setting(1500, "Training steps.", low=1)
+    batch_size: int = setting(64, "Samples a step, in each process.", low=2)
+    lr: float = setting(5e-5, "Learning rate of the guidance network.")
+    beta1: float = setting(0.5, "Adam's beta1 for the guidance network.", high=0.9999)
+    beta2: float = setting(0.999, "Adam's beta2 for the guidance network.", high=0.99999)
+    warmup_steps: int = setting(50, "Steps over which the learning rates rise from zero.")
+    decay: bool = setting(True, "Let the guidance network's learning rate fall linearly to zero.")
+    average: float = setting(0.2, "Return weights averaged over about this share of the steps (0: the last).", high=1)
+    initial_omega: float = setting(1.0, "The constant weight that the network starts as.", low=1e-3)
+    sees_state: bool = setting(True, "Give the network the statistics of x_s (table 3).")
+    sampling_steps: int = setting(32, "Euler steps wherever training samples (table 10).", low=1)
+    shift: float = setting(1.0, "Shift of those steps toward the noise, as in diffusers.", low=1e-3)
+    reward_batch_size: int = setting(1024, "Samples in each call of the reward.", low=1)
+    checkpoint_every: int = setting(250, "Steps between checkpoints and held-out scores.", low=1)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, limits = getattr(self, field.name), field.metadata
+            kind: Any = field.type
+            if not isinstance(value, (int | float) if kind is float else kind):
+                raise TypeError(f"{field.name} must be of type {kind.__name__}, got {value!r}")
+            if limits["choices"] and value not in limits["choices"]:
+                raise ValueError(f"{field.name} must be one of {', '.join(limits['choices'])}, got {value!r}")
+            if kind is not str and not (limits["low"] <= value <= limits["high"] and math.isfinite(value)):
+                raise ValueError(f"{field.name} must lie in [{limits['low']:g}, {limits['high']:g}], got {value}")
+
+
+@dataclass(frozen=True)
+class OneStepSettings(Settings):
+    """The paper's objectives, which all judge one guided step from noised data."""
+
+    min_step: float = setting(0.03, "delta, the shortest step t - s (tables 4 and 9).", low=1e-4, high=0.5)
+    time_margin: float = setting(0.01, "zeta, the distance that times keep from 0 and 1.", high=0.2)
+    times: str = setting("paper", "p(s, t): section 3.2's, or appendix B.9's.", choices=("paper", "uniform", "beta"))
+    time_alpha: float = setting(1.0, "alpha of the Beta-trapezoid times (table 15).", low=0.01)
+    time_beta: float = setting(2.0, "beta of the Beta-trapezoid times (table 15).", low=0.01)
+    shared_noise: bool = setting(False, "Noise the real and the guided sample alike (table 12).")
+    shared_pairs: bool = setting(False, "Take both from the same image and caption (table 13).")
+    reward_weight: float = setting(0.25, "eta, the weight of the reward; 0 leaves it out (tables 9 and 14).")
+
+
+@dataclass(frozen=True)
+class GanSettings(OneStepSettings):
+    critic_lr: float = setting(1e-3, "Learning rate of the discriminator.")
+    critic_beta1: float = setting(0.5, "Adam's beta1 for the discriminator.", high=0.9999)
+    critic_beta2: float = setting(0.99, "Adam's beta2 for the discriminator.", high=0.99999)
+    head_start: float = setting(0.1, "Share of the steps in which only the discriminator learns.", high=0.9)
+    r1_weight: float = setting(0.1, "gamma, the weight of the R1 penalty.")
+    r1_every: int = setting(4, "Steps between R1 penalties.", low=1)
+    omega_penalty: float = setting(1e-5, "a, in the penalty a * t^2 * omega^2.")
+
+
+# Each objective's settings, and its defaults where they differ from those above.
+OBJECTIVES: dict[str, tuple[type[Settings], dict[str, Any]]] = {
+    "gan": (GanSettings, {}),
+}
+DEFAULT_OBJECTIVE = "gan"
+
+_TABLE_16 = {
+    "steps": 60_000,
+    "batch_size": 128,
+    "lr": 2e-5,
+    "beta1": 0.9,
+    "warmup_steps": 5000,
+    "decay": False,
+    "average": 0.0,
+    "sampling_steps": 128,
+    "checkpoint_every": 2000,
+    "min_step": 0.1,
+    "reward_weight": 0.25,
+    "critic_lr": 1e-5,
+    "head_start": 0.0,
+    "r1_weight": 0.1,
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": _TABLE_16 | {"r1_every": 4, "omega_penalty": 1e-5},
+    "paper-xs": _TABLE_16 | {"r1_every": 5, "omega_penalty": 0.1},
+}
+
+
+def make_settings(objective: str, preset: str | None = None, **changes: Any) -> Settings:
+    """The objective's defaults, then the preset, then `changes`."""
+    if objective not in OBJECTIVES:
+        raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}, got {objective!r}")
+    if preset is not None and preset not in PRESETS:
+        raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {preset!r}")
+    kind, defaults = OBJECTIVES[objective]
+    names = {field.name for field in dataclasses.fields(kind)}
+    if unknown := sorted(changes.keys() - names):
+        raise TypeError(
+            f"the {objective} objective has no setting {', '.join(unknown)}: it has {', '.join(sorted(names))}"
+        )
+    from_preset = {name: value for name, value in PRESETS.get(preset or "", {}).items() if name in names}
+    return kind(**defaults | from_preset | changes)
