@@ -44,7 +44,9 @@ def check_out(out: Tensor, x: Tensor) -> None:
     check_latent("out", out, x)
     if out.dtype != x.dtype:
         raise TypeError(f"out is {out.dtype} but x is {x.dtype}: the result has the dtype of x")
-    if 0 in out.stride() and any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+    if 0 in out.stride() and any(
+        stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)
+    ):
         raise ValueError("out is an expanded tensor, whose elements share memory: pass one that is not, or no out")
 
 

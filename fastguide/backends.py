@@ -76,7 +76,9 @@ def _clobbers(out: Tensor, source: Tensor) -> bool:
     return gap < _extent(source) if gap >= 0 else -gap < _extent(out)
 
 
-def stats(x: Tensor, v_cond: Tensor, v_uncond: Tensor, start: Scalar, end: Scalar, sigmas: bool, kernels: bool) -> Tensor:
+def stats(
+    x: Tensor, v_cond: Tensor, v_uncond: Tensor, start: Scalar, end: Scalar, sigmas: bool, kernels: bool
+) -> Tensor:
     if is_compiling():
         start, end = _as_tensor(start, x).detach(), _as_tensor(end, x).detach()
         if kernels:

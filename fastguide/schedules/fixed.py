@@ -56,7 +56,9 @@ class Interval(FixedSchedule, kind="interval"):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 <= self.start <= self.stop <= 1:
-            raise ValueError(f"an interval needs 0 <= start <= stop <= 1 (0 is noise), got {self.start} and {self.stop}")
+            raise ValueError(
+                f"an interval needs 0 <= start <= stop <= 1 (0 is noise), got {self.start} and {self.stop}"
+            )
 
     def weight(self, s: Scalar) -> Scalar:
         return self.omega * ((s >= self.start - TIME_SLACK) & (s <= self.stop + TIME_SLACK))

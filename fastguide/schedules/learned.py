@@ -25,7 +25,9 @@ class LearnedSchedule(nn.Module, Schedule, kind="learned"):
     def __init__(self, embedding_dim: int, *, sees_state: bool = True, initial_omega: float = 1.0) -> None:
         super().__init__()
         if type(embedding_dim) is not int or not 1 <= embedding_dim <= MAX_EMBEDDING_DIM:
-            raise ValueError(f"embedding_dim must be a whole number from 1 to {MAX_EMBEDDING_DIM}, got {embedding_dim!r}")
+            raise ValueError(
+                f"embedding_dim must be a whole number from 1 to {MAX_EMBEDDING_DIM}, got {embedding_dim!r}"
+            )
         if not 0 < initial_omega < math.inf:
             raise ValueError(f"initial_omega must be positive, as a softplus is, got {initial_omega}")
         self.embedding_dim, self.sees_state = embedding_dim, bool(sees_state)
@@ -46,7 +48,9 @@ class LearnedSchedule(nn.Module, Schedule, kind="learned"):
     def bind(self, embedding: Tensor) -> "BoundSchedule":
         """The schedule for these prompts, [B, E] or [1, E], to pass as `omega=`. It follows later weight changes."""
         if not isinstance(embedding, Tensor) or not embedding.is_floating_point():
-            raise TypeError(f"embedding must be a floating-point tensor, got {getattr(embedding, 'dtype', embedding)!r}")
+            raise TypeError(
+                f"embedding must be a floating-point tensor, got {getattr(embedding, 'dtype', embedding)!r}"
+            )
         if embedding.ndim != 2 or embedding.shape[1] != self.embedding_dim:
             raise ValueError(
                 f"embedding has shape {tuple(embedding.shape)}, but this schedule takes [B, {self.embedding_dim}]: "
@@ -91,7 +95,9 @@ class BoundSchedule:
         schedule, embedding = self.schedule, self.embedding
         weights = schedule.weights
         if embedding.shape[0] != x.shape[0] and embedding.shape[0] != 1:
-            raise ValueError(f"omega is bound to {len(embedding)} prompts but x has {len(x)} samples: bind one for each")
+            raise ValueError(
+                f"omega is bound to {len(embedding)} prompts but x has {len(x)} samples: bind one for each"
+            )
         if not weights.device == embedding.device == x.device:
             raise ValueError(
                 f"the schedule is on {weights.device}, its embedding on {embedding.device} and x on {x.device}: "

@@ -1,0 +1,3 @@
+from fastguide.cli import main
+
+main(prog_name="fastguide")

@@ -1,0 +1,25 @@
+"""The command line. It parses and prints, and imports torch only once a command runs."""
+
+import os
+from typing import Any
+
+import click
+
+from fastguide.cli.demo import demo
+
+EXPECTED_ERRORS = (ValueError, TypeError, OSError, FloatingPointError, ModuleNotFoundError)
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except EXPECTED_ERRORS as error:
+            if os.environ.get("FASTGUIDE_TRACEBACK"):
+                raise
+            raise click.ClickException(" ".join(str(error).split())) from error
+
+
+@click.group(cls=Commands, commands=[demo], context_settings={"show_default": True})
+def main() -> None:
+    """Fast classifier-free guidance, and schedules that learn how much of it to use."""

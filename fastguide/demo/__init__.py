@@ -1,0 +1,1 @@
+"""Small backbones and judges that train in a minute, with no download."""

@@ -1,0 +1,53 @@
+"""The whole method on scikit-learn's digits."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastguide.demo.models import MlpFlow
+from fastguide.demo.testbed import Testbed, Verdict, load_digits
+from fastguide.evaluation.plots import plot_grid, plot_omega
+from fastguide.sampling import sample, time_grid
+from fastguide.schedules import ClampLinear, Constant, Interval, Provenance, Schedule, load_schedule
+from fastguide.schedules.base import SETTINGS_FILE
+
+STEPS = 32
+BACKBONE = {"class": "fastguide digits demo"}
+
+
+def check_replaceable(out: Path) -> None:
+    """The demo replaces its own schedule, and no other."""
+    if (out / SETTINGS_FILE).exists() and load_schedule(out).provenance.backbone != BACKBONE:
+        raise FileExistsError(f"{out} holds a schedule that the demo did not write: choose another folder")
+
+
+def digits_testbed(seed: int = 0, flow_steps: int = 1500, classifier_steps: int = 300) -> Testbed:
+    torch.manual_seed(seed)
+    data, held_out = load_digits(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return Testbed.build(data, held_out, MlpFlow((1, 8, 8), 10), flow_steps, classifier_steps)
+
+
+def run_demo(testbed: Testbed, out: Path, samples: int = 3000, **training: Any) -> dict[str, Verdict]:
+    """Learns a schedule, writes it and two pictures to `out`, and judges it beside the hand-set ones."""
+    learned = testbed.learn(provenance=Provenance(BACKBONE), **training)
+    learned.save(out)
+    schedules: dict[str, Schedule] = {
+        "unguided": Constant(0),
+        "constant 0.5": Constant(0.5),
+        "constant 2": Constant(2),
+        "interval 2 on [0.3, 0.7]": Interval(2, 0.3, 0.7),
+        "clamp-linear 1": ClampLinear(1, 0),
+        "learned": learned,
+    }
+
+    cond = torch.eye(10).to(testbed.negative).repeat(32, 1)
+    noise, digits = testbed.noise(len(cond)), [str(digit) for digit in range(10)]
+    runs = {
+        name: sample(testbed.flow, noise, cond, negative=testbed.negative, omega=omega, steps=STEPS, return_omega=True)
+        for name, omega in schedules.items()
+    }
+    plot_grid({name: images[:10] / 2 + 0.5 for name, (images, _) in runs.items()}, digits, out / "samples.png")
+    curves = {digit: runs["learned"][1][:, i::10] for i, digit in enumerate(digits)}
+    plot_omega(time_grid(STEPS)[:-1], curves, out / "omega.png")
+    return {name: testbed.assess(omega, samples, steps=STEPS) for name, omega in schedules.items()}

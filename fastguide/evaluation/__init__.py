@@ -1,0 +1,1 @@
+"""Metrics, comparisons of schedules, and their tables and plots."""

@@ -1,0 +1,56 @@
+"""Pictures, drawn without pyplot so that they touch no global state and need no display."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from fastguide.files import replacing
+
+# Matplotlib would read a prompt's dollar signs as mathematics.
+PLAIN: dict[str, Any] = {"parse_math": False}
+
+
+def _label(text: str, width: int) -> str:
+    return "\n".join(textwrap.wrap(text, width, max_lines=3, placeholder=" ..."))
+
+
+def _legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
+    legend = figure.legend(handles, [_label(name, 32) for name in names], loc="outside right upper", fontsize=8)
+    for text in legend.get_texts():
+        text.set(**PLAIN)
+
+
+def save(figure: Figure, path: Path) -> None:
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=130)
+
+
+def plot_omega(times: Sequence[float], curves: Mapping[str, Tensor], path: Path) -> None:
+    """The paper's figure 2. Each curve is [steps, samples]: a line for its mean and a band for its spread."""
+    figure = Figure((7.5, 4), layout="constrained")
+    axes = figure.subplots()
+    lines = []
+    for weights in curves.values():
+        mean, spread = weights.float().mean(1).cpu(), weights.float().std(1, correction=0).cpu()
+        lines += axes.plot(times, mean, marker=".")
+        axes.fill_between(times, mean - spread, mean + spread, alpha=0.15, color=lines[-1].get_color())
+    axes.set(xlabel="time s (0 is noise, 1 is data)", ylabel="guidance weight omega")
+    _legend(figure, lines, list(curves))
+    save(figure, path)
+
+
+def plot_grid(rows: Mapping[str, Sequence[Tensor] | Tensor], columns: Sequence[str], path: Path) -> None:
+    """One labelled row of [C, H, W] images in [0, 1] for each entry."""
+    figure = Figure((1.2 + 1.3 * len(columns), 0.5 + 1.3 * len(rows)), layout="constrained")
+    panels = figure.subplots(len(rows), len(columns), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for row, (name, images) in zip(panels, rows.items(), strict=True):
+        row[0].set_ylabel(_label(name, 16), rotation=0, ha="right", va="center", fontsize=8, **PLAIN)
+        for panel, image in zip(row, images, strict=True):
+            panel.imshow(image.float().clamp(0, 1).cpu().permute(1, 2, 0).numpy(), cmap="gray", vmin=0, vmax=1)
+    for panel, name in zip(panels[0], columns, strict=True):
+        panel.set_title(_label(name, 20), fontsize=7, **PLAIN)
+    save(figure, path)

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+import fastguide as fg
+from fastguide.demo.digits import check_replaceable, digits_testbed, run_demo
+
+
+@pytest.fixture(scope="module")
+def testbed():
+    return digits_testbed(flow_steps=150, classifier_steps=60)
+
+
+def test_the_demo_writes_its_files_and_guidance_raises_accuracy(testbed, tmp_path):
+    verdicts = run_demo(testbed, tmp_path, samples=200, steps=5)
+    assert verdicts["constant 2"].accuracy > verdicts["unguided"].accuracy
+    assert (verdicts["constant 2"].rows, verdicts["unguided"].rows) == (1, 0.5)
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("samples.png", "omega.png"))
+    check_replaceable(tmp_path)
+    fg.Constant(1).save(tmp_path)
+    with pytest.raises(FileExistsError, match="did not write"):
+        check_replaceable(tmp_path)
+
+
+def test_training_and_sampling_through_the_kernels_match_the_twin(testbed):
+    pytest.importorskip("triton")
+    results = []
+    for backend in ("triton", "torch"):
+        schedule = testbed.learn(objective="gan", steps=4, batch_size=4, lr=1e-3, warmup_steps=0, backend=backend)
+        options = {
+            "negative": testbed.negative,
+            "omega": schedule,
+            "steps": 3,
+            "return_omega": True,
+            "backend": backend,
+        }
+        results.append(fg.sample(testbed.flow, testbed.noise(2), testbed.data.cond[:2], **options))
+    assert (results[0][1] - 1).abs().min() > 0.01  # it has learned something to compare
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
