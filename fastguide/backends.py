@@ -117,8 +117,8 @@ def step(
         result, geometry = (_launch or _launchers()).step(
             x, v_cond, v_uncond, omega, offset, start, end, sigmas, rule, with_stats, out if direct else None
         )
-        if result is out:
-            torch.autograd.graph.increment_version(result)  # autograd cannot see a kernel's writes
+        if out is not None and direct:
+            torch.autograd.graph.increment_version(out)  # autograd cannot see a kernel's writes
         return result if out is None or direct else out.copy_(result), geometry
 
     if needs_grad and out is not None:  # the backward pass may need what `out` is about to overwrite

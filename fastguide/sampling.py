@@ -71,14 +71,19 @@ def weight_used(omega: Guidance, step: Step) -> Tensor:
 
 @torch.no_grad()
 def trajectory(
-    flow: Flow, x: Tensor, cond: Cond, omega: Guidance, times: Sequence[float], **options: Any
+    flow: Flow,
+    x: Tensor,
+    cond: Cond,
+    omega: Guidance,
+    times: Sequence[float],
+    rule: GuidanceRule | None = None,
+    backend: str = "auto",
 ) -> Iterator[Step]:
     for (s, t), rows in zip(itertools.pairwise(times), guided_rows(omega, times, x), strict=True):
         v_cond, v_uncond = flow.both(x, x.new_full((len(x),), s, dtype=torch.float32), cond, rows)
-        if rows is not None and not len(rows):
-            x_next = guided_euler_step(x, v_cond, v_cond, omega=0.0, s=s, t=t, **options | {"rule": None})
-        else:
-            x_next = guided_euler_step(x, v_cond, v_uncond, omega=omega, s=s, t=t, **options)
+        guided = rows is None or len(rows) > 0
+        weight, step_rule = (omega, rule) if guided else (0.0, None)
+        x_next = guided_euler_step(x, v_cond, v_uncond, omega=weight, s=s, t=t, rule=step_rule, backend=backend)
         yield Step(s, t, x, v_cond, v_uncond, x_next)
         x = x_next
 

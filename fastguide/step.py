@@ -73,8 +73,9 @@ def guided_euler_step(  # type: ignore[misc]
     else:
         weight = checked_weight("omega", omega, x)
 
+    lowered = None if rule is None else rule.lower()
     result, stats = backends.step(
-        x, v_cond, v_uncond, weight, offset, start, end, sigmas, rule and rule.lower(), return_stats, out, kernels
+        x, v_cond, v_uncond, weight, offset, start, end, sigmas, lowered, return_stats, out, kernels
     )
     return result if stats is None else (result, stats)
 

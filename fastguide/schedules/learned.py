@@ -58,6 +58,10 @@ class LearnedSchedule(nn.Module, Schedule, kind="learned"):
             )
         return BoundSchedule(self, embedding)
 
+    def head(self) -> Tensor:
+        """A view of the last layer's weights."""
+        return network.unpack(self.weights.detach(), self.embedding_dim)["head.weight"]
+
     def arguments(self) -> dict[str, Any]:
         return {"embedding_dim": self.embedding_dim, "sees_state": self.sees_state}
 

@@ -22,7 +22,12 @@ def as_image(latents: Tensor) -> Tensor:
 
 
 def mlp(inputs: int, width: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width))
+    """He's initialisation keeps the condition's scale through three of these. With PyTorch's default it arrives
+    too faint, and the discriminator learns to judge by the latent's norm alone."""
+    first, second = nn.Linear(inputs, width), nn.Linear(width, width)
+    nn.init.kaiming_normal_(first.weight, nonlinearity="linear")
+    nn.init.kaiming_normal_(second.weight)
+    return nn.Sequential(first, nn.SiLU(), second)
 
 
 class SpectralConv(nn.Conv2d):
@@ -70,11 +75,12 @@ class Discriminator(nn.Module):
         super().__init__()
         channels, *sides = as_image(torch.empty(1, *latent_shape, device="meta")).shape[1:]
         side = min(sides)
-        kernels = [4, 4, 4, 2, 2][: max(1, min(side.bit_length() - 2, MAX_STAGES))] if side > 1 else [1]
+        halvings = min(side.bit_length() - 1, MAX_STAGES)
+        kernels = [4 if i < 3 and side >> i > 2 else 2 for i in range(halvings)] or [1]
         # Narrow stages are one group each: 32 groups of a channel or two would erase most of a tiny feature map.
         base, groups = (64, 32) if side >= 32 else (32, 1)
         widths = [channels] + [base << i for i in range(len(kernels))]
-        self.stages = nn.ModuleList(Stage(*widths[i : i + 2], kernel, groups) for i, kernel in enumerate(kernels))
+        self.stages = nn.ModuleList(Stage(widths[i], widths[i + 1], kernel, groups) for i, kernel in enumerate(kernels))
         self.source, self.target = mlp(1, TIME_WIDTH), mlp(1, TIME_WIDTH)
         self.times, self.text = mlp(2 * TIME_WIDTH, CONTEXT_WIDTH), mlp(embedding_dim, CONTEXT_WIDTH)
         self.context = mlp(2 * CONTEXT_WIDTH, CONTEXT_WIDTH)
@@ -88,7 +94,7 @@ class Discriminator(nn.Module):
     def forward(self, x: Tensor, s: Tensor, t: Tensor, embedding: Tensor) -> Tensor:
         """[B] logits, which estimate log p_t(x) - log p_guided(x) (eq. 13)."""
         times = self.times(torch.cat([self.source(s[:, None]), self.target(t[:, None])], dim=1))
-        context = F.silu(self.context(torch.cat([times, self.text(embedding)], dim=1)))
+        context = F.silu(self.context(torch.cat([times, self.text(F.rms_norm(embedding, embedding.shape[1:]))], dim=1)))
         h = as_image(x)
         for stage in self.stages:
             h = stage(h, context)

@@ -54,7 +54,10 @@ class Objective(nn.Module):
         super().__init__()
         self.task, self.settings, self.schedule = task, settings, schedule.to(task.device)
         betas = settings.beta1, settings.beta2
-        self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, self.max_grad_norm)}
+        # The head starts at zero and its inputs are normalised. At one rate for all, the hidden layers saturate to
+        # get range out of a head that is still tiny, and omega jumps between two values.
+        boost = schedule.head(), settings.head_boost
+        self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, self.max_grad_norm, boost)}
 
     def warmup(self, step: int) -> float:
         return min(1.0, (step + 1) / max(self.settings.warmup_steps, 1))

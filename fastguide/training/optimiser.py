@@ -10,9 +10,15 @@ from fastguide.training import processes
 
 class Optimiser:
     def __init__(
-        self, module: nn.Module, rate: Callable[[int], float], betas: tuple[float, float], max_norm: float | None = None
+        self,
+        module: nn.Module,
+        rate: Callable[[int], float],
+        betas: tuple[float, float],
+        max_norm: float | None = None,
+        boost: tuple[Tensor, float] | None = None,
     ) -> None:
-        self.parameters, self.rate, self.max_norm = list(module.parameters()), rate, max_norm
+        """`boost` is a view of part of a parameter, and the factor on that part's learning rate."""
+        self.parameters, self.rate, self.max_norm, self.boost = list(module.parameters()), rate, max_norm, boost
         device = self.parameters[0].device
         self.lr = torch.zeros((), device=device)  # a tensor, so that a captured update follows it
         self.adam = torch.optim.Adam(self.parameters, self.lr, betas, fused=True, capturable=device.type == "cuda")
@@ -25,7 +31,13 @@ class Optimiser:
             parameter.grad = processes.mean(grad.contiguous())
         if self.max_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self.max_norm)
+        if self.boost is None:
+            self.adam.step()
+            return
+        part, factor = self.boost
+        before = part.clone()
         self.adam.step()
+        part.add_(part - before, alpha=factor - 1)
 
     def state(self) -> dict[str, Tensor]:
         entries = self.adam.state_dict()["state"]

@@ -17,12 +17,13 @@ def setting(default: Any, help: str, low: float = 0, high: float = math.inf, cho
 class Settings:
     steps: int = setting(1500, "Training steps.", low=1)
     batch_size: int = setting(64, "Samples a step, in each process.", low=2)
-    lr: float = setting(5e-5, "Learning rate of the guidance network.")
+    lr: float = setting(2e-5, "Learning rate of the guidance network.")
+    head_boost: float = setting(30.0, "Factor on that rate for the network's last layer.")
     beta1: float = setting(0.5, "Adam's beta1 for the guidance network.", high=0.9999)
     beta2: float = setting(0.999, "Adam's beta2 for the guidance network.", high=0.99999)
     warmup_steps: int = setting(50, "Steps over which the learning rates rise from zero.")
     decay: bool = setting(True, "Let the guidance network's learning rate fall linearly to zero.")
-    average: float = setting(0.2, "Return weights averaged over about this share of the steps (0: the last).", high=1)
+    average: float = setting(0.3, "Return weights averaged over about this share of the steps (0: the last).", high=1)
     initial_omega: float = setting(1.0, "The constant weight that the network starts as.", low=1e-3)
     sees_state: bool = setting(True, "Give the network the statistics of x_s (table 3).")
     sampling_steps: int = setting(32, "Euler steps wherever training samples (table 10).", low=1)
@@ -46,7 +47,8 @@ class Settings:
 class OneStepSettings(Settings):
     """The paper's objectives, which all judge one guided step from noised data."""
 
-    min_step: float = setting(0.03, "delta, the shortest step t - s (tables 4 and 9).", low=1e-4, high=0.5)
+    min_step: float = setting(0.1, "delta, the shortest step t - s (tables 4 and 9).", low=1e-4, high=0.5)
+    max_step: float = setting(0.35, "The longest step t - s. The paper has no limit, which is 1.", low=1e-4, high=1)
     time_margin: float = setting(0.01, "zeta, the distance that times keep from 0 and 1.", high=0.2)
     times: str = setting("paper", "p(s, t): section 3.2's, or appendix B.9's.", choices=("paper", "uniform", "beta"))
     time_alpha: float = setting(1.0, "alpha of the Beta-trapezoid times (table 15).", low=0.01)
@@ -77,13 +79,14 @@ _TABLE_16 = {
     "steps": 60_000,
     "batch_size": 128,
     "lr": 2e-5,
+    "head_boost": 1.0,
     "beta1": 0.9,
     "warmup_steps": 5000,
     "decay": False,
     "average": 0.0,
     "sampling_steps": 128,
     "checkpoint_every": 2000,
-    "min_step": 0.1,
+    "max_step": 1.0,
     "reward_weight": 0.25,
     "critic_lr": 1e-5,
     "head_start": 0.0,

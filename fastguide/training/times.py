@@ -18,4 +18,4 @@ def draw_times(
     else:
         place = np.sqrt(rng.beta(settings.time_alpha, settings.time_beta, count))
     t = zeta + delta + (1 - 2 * zeta - delta) * place
-    return t - rng.uniform(delta, t - zeta), t
+    return t - rng.uniform(delta, np.minimum(t - zeta, max(settings.max_step, delta))), t
