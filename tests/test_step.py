@@ -26,7 +26,9 @@ def check(x, cond, uncond, backend, omega=3.5, s=0.2, t=0.45):
     assert_stats(fg.geometric_stats(x, cond, uncond, s=s, t=t, backend=backend), stats64(x, cond, uncond, s, t))
 
 
-@pytest.mark.parametrize("shape", [(3,), (2, 1), (2, 4, 8, 8), (1, 100_003), (3, 67, 64), (2, 3, 5, 19, 23)])
+@pytest.mark.parametrize(
+    "shape", [(3,), (2, 1), (2, 4, 8, 8), (1, 300_007), (17, 16_400), (3, 67, 64), (2, 3, 5, 19, 23)]
+)
 def test_shapes(shape, backend):
     check(*latents(shape), backend)
 

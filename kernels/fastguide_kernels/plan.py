@@ -56,13 +56,14 @@ class Plan:
         scratch = (9 if rule else 4) * chunks + (2 * WIDTH if learned else 0)
         self.programs, self.floats = self.batch * chunks, self.batch * scratch
         block = self.warps * geometry.ELEMENTS_PER_WARP
-        spec = geometry.Spec(block, *geometry.coalesce(shape, strides), scalar_strides, sigmas, rule, *network)
+        sizes, steps = geometry.coalesce(shape, strides)
+        spec = geometry.Spec(block, sizes, steps, scalar_strides, sigmas, rule, *network)
         # A lone sample's stride is arbitrary, and an odd one would cost the 16-byte loads.
         rows = tuple(latent[0] if self.batch > 1 else 0 for latent in strides)
         self.fixed = size, rows, chunks, scratch, spec
         # ROCm also specialises on the size of each allocation, which the relaunch key does not hold.
         self.may_relaunch = triton.__version__.startswith(RELAUNCH_VERSIONS) and torch.version.hip is None
-        self.compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
+        self.compiled: dict[tuple[Any, ...], tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
     def stream(self) -> int:
         return driver.active.get_current_stream(self.device.index) if self.on_gpu else 0
@@ -83,10 +84,14 @@ class Plan:
         # The plan fixes every integer, so dtypes and alignment are all that is left for Triton to specialise on.
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = tuple([p and (t.dtype, p % 16 == 0) for t, p in zip(tensors, pointers, strict=True)])  # type: ignore[union-attr]
-        if run := self.compiled.get(key):
-            run(*pointers, *numbers, *self.fixed, stream=self.stream())
+        if known := self.compiled.get(key):
+            run, handles = known
+            run(self.programs, 1, 1, self.stream(), *handles, *pointers, *numbers, *self.fixed)
         elif compiled := self._dispatch(tensors, numbers):  # the interpreter returns nothing
-            self.compiled[key] = compiled[self.programs, 1, 1]
+            self.compiled[key] = (
+                compiled.run,
+                (compiled.function, compiled.packed_metadata, None, None, None),
+            )  # no hooks
 
     def _dispatch(self, tensors: tuple[Tensor | None, ...], numbers: tuple[float, ...]) -> Any:
         return self.kernel[(self.programs,)](*tensors, *numbers, *self.fixed, num_warps=self.warps)

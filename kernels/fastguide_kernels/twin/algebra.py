@@ -5,18 +5,29 @@ from torch import Tensor
 
 from fastguide_kernels.operands import Scalar
 
-# From this size a call to BLAS for each sample beats multiplying and summing, which needs a temporary.
-LONG_SAMPLE = 16_384
+# From these sizes a call to BLAS for each sample beats multiplying and summing, which needs a temporary.
+LONG_SAMPLE = 1 << 14
+LARGE_BATCH = 1 << 18
 
 
 def rows(latent: Tensor) -> Tensor:
     return latent.flatten(1) if latent.ndim > 1 else latent[:, None]
 
 
+def favours_blas(matrix: Tensor) -> bool:
+    eager_cpu = matrix.is_cpu and not torch.compiler.is_compiling()
+    return eager_cpu and matrix.shape[1] >= LONG_SAMPLE and matrix.numel() >= LARGE_BATCH
+
+
+def norm(matrix: Tensor) -> Tensor:
+    """[B] norms. On a CPU, `vector_norm` loses digits over millions of elements."""
+    return dot(matrix, matrix).sqrt() if favours_blas(matrix) else torch.linalg.vector_norm(matrix, dim=1)
+
+
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """[B] inner products. No matrix product is used, since autocast and TF32 would lower its precision."""
     a, b = rows(a), rows(b)
-    if a.is_cpu and not torch.compiler.is_compiling() and len(a) and a.shape[1] >= LONG_SAMPLE:
+    if favours_blas(a):
         return torch.stack([torch.dot(p, q) for p, q in zip(a, b, strict=True)])
     return (a * b).sum(1)
 

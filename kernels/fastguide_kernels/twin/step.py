@@ -1,14 +1,20 @@
 """`launch.step` and `launch.stats` in PyTorch."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastguide_kernels.operands import TINY, Network, Rule, Scalar
 from fastguide_kernels.twin import network
-from fastguide_kernels.twin.algebra import add_scaled, dot
+from fastguide_kernels.twin.algebra import add_scaled, dot, favours_blas, norm, rows
 from fastguide_kernels.twin.rules import RULES
+
+# Up to this batch on a CPU the statistics are finished in Python. A dozen operations on tiny tensors would cost as
+# much as all the passes over one image.
+FEW_SAMPLES = 16
 
 
 def _difference(a: Scalar, b: Scalar) -> Scalar:
@@ -17,24 +23,34 @@ def _difference(a: Scalar, b: Scalar) -> Scalar:
     return a - b
 
 
-def _log_times(start: Scalar, end: Scalar, sigmas: bool, like: Tensor) -> Tensor:
-    """log(1 - s) and log(t - s), as [B, 2]."""
-    if not (isinstance(start, Tensor) or isinstance(end, Tensor)):
-        spans = (start, start - end) if sigmas else (1 - start, end - start)
-        return torch.stack([like.new_full((len(like),), math.log(span)) for span in spans], dim=1)
-    remaining = start if sigmas else 1 - start
-    step = _difference(start, end) if sigmas else _difference(end, start)
-    return torch.stack([(like.new_zeros(len(like)) + span).float() for span in (remaining, step)], dim=1).log()
+def _spans(start: Scalar, end: Scalar, sigmas: bool) -> tuple[Scalar, Scalar]:
+    """The paper's 1 - s and t - s."""
+    return (start, _difference(start, end)) if sigmas else (1 - start, _difference(end, start))
 
 
-@torch.no_grad()
+def _finish(sums: Sequence[Any], spans: Sequence[Any], sigmas: bool, log: Callable[[Any], Any]) -> list[Any]:
+    cond_norm, delta_norm, x_norm = ((norm * norm + TINY) ** 0.5 for norm in sums[:3])
+    cosine = sums[3] / (delta_norm * x_norm)
+    return [log(cond_norm), log(delta_norm), -cosine if sigmas else cosine, log(spans[0]), log(spans[1])]
+
+
 def _stats(x: Tensor, cond: Tensor, delta: Tensor, start: Scalar, end: Scalar, sigmas: bool) -> Tensor:
-    x, cond, delta = x.contiguous(), cond.contiguous(), delta.contiguous()
-    norms = (torch.stack([dot(cond, cond), dot(delta, delta), dot(x, x)], dim=1) + TINY).sqrt()
-    cosine = dot(x, delta) / (norms[:, 1] * norms[:, 2])
-    return torch.cat(
-        [norms[:, :2].log(), (-cosine if sigmas else cosine)[:, None], _log_times(start, end, sigmas, x)], 1
-    )
+    x, cond, delta = rows(x), rows(cond), rows(delta)
+    spans = _spans(start, end, sigmas)
+    on_host = x.is_cpu and 0 < x.shape[0] <= FEW_SAMPLES and not isinstance(spans[1], Tensor)
+    if on_host and favours_blas(x):
+        samples: Iterable[Sequence[float]] = (
+            (c.dot(c).item() ** 0.5, d.dot(d).item() ** 0.5, v.dot(v).item() ** 0.5, v.dot(d).item())
+            for v, c, d in zip(x.unbind(), cond.unbind(), delta.unbind(), strict=True)
+        )
+    else:
+        sums = norm(cond), norm(delta), norm(x), dot(x, delta)
+        if not on_host:
+            zero = torch.zeros_like(sums[0])
+            stats = _finish(sums, [(zero + span).float() for span in spans], sigmas, torch.log)
+            return torch.stack(stats, dim=1).detach()
+        samples = zip(*(value.tolist() for value in sums), strict=True)
+    return x.new_tensor([_finish(sample, spans, sigmas, math.log) for sample in samples])
 
 
 def stats(x: Tensor, v_cond: Tensor, v_uncond: Tensor, start: Scalar, end: Scalar, sigmas: bool) -> Tensor:
