@@ -1,5 +1,6 @@
 """The step in float64, written from the paper's formulas, and the comparisons that the tests make with it."""
 
+import pytest
 import torch
 
 import fastguide as fg
@@ -56,3 +57,17 @@ def random_schedule(embedding_dim=12, **options):
     with torch.no_grad():
         schedule.weights += 0.05 * torch.randn_like(schedule.weights)
     return schedule.to(DEVICE).requires_grad_(False)
+
+
+def diffusers_guider(rule, omega):
+    guiders = pytest.importorskip("diffusers.guiders")
+    if isinstance(rule, fg.Rescale):
+        guider = guiders.ClassifierFreeGuidance(omega + 1, guidance_rescale=rule.phi)
+    elif isinstance(rule, fg.ZeroStar):
+        guider = guiders.ClassifierFreeZeroStarGuidance(omega + 1, zero_init_steps=0)
+    else:
+        guider = guiders.AdaptiveProjectedGuidance(
+            omega, adaptive_projected_guidance_rescale=rule.norm_threshold, eta=rule.eta, use_original_formulation=True
+        )
+    guider.set_state(0, 10, None)
+    return guider

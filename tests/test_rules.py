@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastguide as fg
-from tests.reference import DEVICE, assert_latent, assert_stats, latents, random_schedule, stats64
+from tests.reference import DEVICE, assert_latent, assert_stats, diffusers_guider, latents, random_schedule, stats64
 
 RULES = [fg.Rescale(0.7), fg.ZeroStar(), fg.APG(eta=0.3, norm_threshold=5.0), fg.APG(eta=0.0, norm_threshold=0.0)]
 pytestmark = pytest.mark.parametrize("rule", RULES, ids=repr)
@@ -12,16 +12,7 @@ TIMES = {"sigma": 0.8, "sigma_next": 0.5}
 
 
 def diffusers_step(rule, x, cond, uncond, omega):
-    guiders = pytest.importorskip("diffusers.guiders")
-    if isinstance(rule, fg.Rescale):
-        guider = guiders.ClassifierFreeGuidance(omega + 1, guidance_rescale=rule.phi)
-    elif isinstance(rule, fg.ZeroStar):
-        guider = guiders.ClassifierFreeZeroStarGuidance(omega + 1, zero_init_steps=0)
-    else:
-        guider = guiders.AdaptiveProjectedGuidance(
-            omega, adaptive_projected_guidance_rescale=rule.norm_threshold, eta=rule.eta, use_original_formulation=True
-        )
-    guider.set_state(0, 10, None)
+    guider = diffusers_guider(rule, omega)
     return x.double() - 0.3 * guider.forward(cond.double(), uncond.double()).pred
 
 
