@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastguide as fg
-from tests.reference import DEVICE, DTYPES, assert_latent, assert_stats, latents, stats64, step64
+from tests.reference import DEVICE, DTYPES, assert_latent, assert_stats, latents, random_schedule, stats64, step64
 
 CALL = {"omega": 3.5, "s": 0.2, "t": 0.45}
 
@@ -184,3 +184,15 @@ def test_autocast_and_inference_mode_change_nothing(backend):
     with torch.autocast(DEVICE, torch.bfloat16), torch.inference_mode():
         check(*operands, backend)
     check(*operands, backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(2, 1_100_001), (45, 3, 16_001)])
+def test_the_twin_in_tiles(shape, dtype):
+    operands, s = latents(shape, dtype), torch.rand(shape[0], device=DEVICE) / 4
+    check(*operands, "torch")
+    check(*operands, "torch", omega=8 * s, s=s)
+    bound = random_schedule().bind(torch.randn(1, 12, device=DEVICE))
+    omega = bound.weight(operands[0], stats64(*operands, s, 0.5))
+    result = fg.guided_euler_step(*operands, omega=bound, s=s, t=0.5, backend="torch")
+    assert_latent(result, step64(*operands, omega, s, 0.5))

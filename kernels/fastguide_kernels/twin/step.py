@@ -1,61 +1,27 @@
 """`launch.step` and `launch.stats` in PyTorch."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from fastguide_kernels.operands import TINY, Network, Rule, Scalar
+from fastguide_kernels.operands import Network, Rule, Scalar
 from fastguide_kernels.twin import network
-from fastguide_kernels.twin.algebra import add_scaled, dot, favours_blas, norm, rows
+from fastguide_kernels.twin.algebra import add_scaled, dot, rows
 from fastguide_kernels.twin.rules import RULES
+from fastguide_kernels.twin.stats import difference, of_delta, of_sums
 
-# Up to this batch on a CPU the statistics are finished in Python. A dozen operations on tiny tensors would cost as
-# much as all the passes over one image.
-FEW_SAMPLES = 16
-
-
-def _difference(a: Scalar, b: Scalar) -> Scalar:
-    """a - b in fp64 where the device has it: rounding a number to a tensor's fp32 first would swamp a tiny step."""
-    a, b = (v.double() if isinstance(v, Tensor) and not v.is_mps else v for v in (a, b))
-    return a - b
-
-
-def _spans(start: Scalar, end: Scalar, sigmas: bool) -> tuple[Scalar, Scalar]:
-    """The paper's 1 - s and t - s."""
-    return (start, _difference(start, end)) if sigmas else (1 - start, _difference(end, start))
-
-
-def _finish(sums: Sequence[Any], spans: Sequence[Any], sigmas: bool, log: Callable[[Any], Any]) -> list[Any]:
-    cond_norm, delta_norm, x_norm = ((norm * norm + TINY) ** 0.5 for norm in sums[:3])
-    cosine = sums[3] / (delta_norm * x_norm)
-    return [log(cond_norm), log(delta_norm), -cosine if sigmas else cosine, log(spans[0]), log(spans[1])]
-
-
-def _stats(x: Tensor, cond: Tensor, delta: Tensor, start: Scalar, end: Scalar, sigmas: bool) -> Tensor:
-    x, cond, delta = rows(x), rows(cond), rows(delta)
-    spans = _spans(start, end, sigmas)
-    on_host = x.is_cpu and 0 < x.shape[0] <= FEW_SAMPLES and not isinstance(spans[1], Tensor)
-    if on_host and favours_blas(x):
-        samples: Iterable[Sequence[float]] = (
-            (c.dot(c).item() ** 0.5, d.dot(d).item() ** 0.5, v.dot(v).item() ** 0.5, v.dot(d).item())
-            for v, c, d in zip(x.unbind(), cond.unbind(), delta.unbind(), strict=True)
-        )
-    else:
-        sums = norm(cond), norm(delta), norm(x), dot(x, delta)
-        if not on_host:
-            zero = torch.zeros_like(sums[0])
-            stats = _finish(sums, [(zero + span).float() for span in spans], sigmas, torch.log)
-            return torch.stack(stats, dim=1).detach()
-        samples = zip(*(value.tolist() for value in sums), strict=True)
-    return x.new_tensor([_finish(sample, spans, sigmas, math.log) for sample in samples])
+# Larger latents go through a CPU in tiles. Whole, each temporary would be fresh memory from the system, and its page
+# faults would cost more than the arithmetic.
+TILE = 1 << 19
+LARGE = 4 * TILE
 
 
 def stats(x: Tensor, v_cond: Tensor, v_uncond: Tensor, start: Scalar, end: Scalar, sigmas: bool) -> Tensor:
     cond = v_cond.detach().float()
-    return _stats(x.float(), cond, cond - v_uncond.detach(), start, end, sigmas)
+    return of_delta(x.float(), cond, cond - v_uncond.detach(), start, end, sigmas)
 
 
 def step(
@@ -72,16 +38,19 @@ def step(
     traced: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Unless autograd or a compiler has `traced` the call, one buffer serves as delta, velocity and result."""
+    tiled = not traced and x.is_cpu and x.numel() > LARGE and rule is None
+    if tiled and all(latent.is_contiguous() for latent in (x, v_cond, v_uncond)):
+        return _tiled_step(x, v_cond, v_uncond, omega, offset, start, end, sigmas, with_stats)
     state, cond = x.float(), v_cond.float()
     buffer = None if traced else torch.empty_like(state)
     delta = torch.sub(cond, v_uncond, out=buffer)
 
     geometry = None
     if isinstance(omega, Network):
-        geometry = _stats(state, cond, delta, start, end, sigmas)
+        geometry = of_delta(state, cond, delta, start, end, sigmas)
         omega = network.omega(omega, geometry, math.prod(x.shape[1:]))
     elif with_stats:
-        geometry = _stats(state, cond, delta, start, end, sigmas)
+        geometry = of_delta(state, cond, delta, start, end, sigmas)
     weight = (omega.float() if isinstance(omega, Tensor) else omega) + offset
 
     if rule is None:
@@ -89,5 +58,57 @@ def step(
     else:
         weight, extra, base = RULES[rule.name](cond, v_uncond.float(), delta, weight, rule)
         velocity = add_scaled(add_scaled(cond, weight, delta, buffer), extra, base, buffer)
-    result = add_scaled(state, _difference(end, start), velocity, buffer)  # Eq. 4
+    result = add_scaled(state, difference(end, start), velocity, buffer)  # Eq. 4
     return result.to(x.dtype), geometry if with_stats else None
+
+
+def _tiles(*latents: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
+    """Each tile's samples and columns, and its x, cond and delta in fp32."""
+    batch, size = rows(latents[0]).shape
+    height, width = max(1, TILE // size), min(size, TILE)
+    buffers = latents[0].new_empty((3, height, width), dtype=torch.float32)
+    for top, left in itertools.product(range(0, batch, height), range(0, size, width)):
+        where = slice(top, top + height), slice(left, left + width)
+        x, cond, uncond = (rows(latent)[where] for latent in latents)
+        spare = buffers[:, : x.shape[0], : x.shape[1]]
+        x, cond, uncond = (
+            v if v.dtype == torch.float32 else b.copy_(v) for v, b in zip((x, cond, uncond), spare, strict=True)
+        )
+        yield *where, x, cond, torch.sub(cond, uncond, out=spare[2])
+
+
+def _tiled_step(
+    x: Tensor,
+    v_cond: Tensor,
+    v_uncond: Tensor,
+    omega: Scalar | Network,
+    offset: float,
+    start: Scalar,
+    end: Scalar,
+    sigmas: bool,
+    with_stats: bool,
+) -> tuple[Tensor, Tensor | None]:
+    out, sums = torch.empty_like(x), x.new_zeros((4, len(x)), dtype=torch.float32)
+
+    def add_sums(samples: slice, state: Tensor, cond: Tensor, delta: Tensor) -> None:
+        sums[:, samples] += torch.stack([dot(cond, cond), dot(delta, delta), dot(state, state), dot(state, delta)])
+
+    def finish() -> Tensor:
+        return of_sums([*sums[:3].sqrt(), sums[3]], start, end, sigmas)
+
+    summing = with_stats
+    if isinstance(omega, Network):
+        for samples, _, *tile in _tiles(x, v_cond, v_uncond):
+            add_sums(samples, *tile)
+        omega, summing = network.omega(omega, finish(), rows(x).shape[1]), False
+    scales = (omega.float() if isinstance(omega, Tensor) else omega) + offset, difference(end, start)
+    for samples, columns, state, cond, delta in _tiles(x, v_cond, v_uncond):
+        if summing:
+            add_sums(samples, state, cond, delta)
+        weight, dt = (scale.expand(len(x))[samples] if isinstance(scale, Tensor) else scale for scale in scales)
+        velocity, target = add_scaled(cond, weight, delta, delta), rows(out)[samples, columns]
+        if x.dtype == torch.float32:
+            add_scaled(state, dt, velocity, target)
+        else:
+            target.copy_(add_scaled(state, dt, velocity, velocity))
+    return out, finish() if with_stats else None
