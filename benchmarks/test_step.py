@@ -75,7 +75,7 @@ def make_step(work, candidate, operands, bound):
         return stock(work, operands)
     number = OMEGA
     if work == "learned":
-        peer, number = peers.Learned(bound.schedule, bound.embedding), math.log(operands[0][0].numel())
+        peer, number = peers.Learned(bound.schedule, bound.condition), math.log(operands[0][0].numel())
     else:
         peer = (
             peers.plain if work == "plain" else peers.with_stats_in_place if "place" in candidate else peers.with_stats

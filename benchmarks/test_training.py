@@ -25,7 +25,7 @@ def updates(compile, cuda_graph):
     flow = Flow(lambda x, s, cond: cond[:, :16, None, None] - x, torch.zeros(768))
     task = make_task(flow, data, torch.device(DEVICE), reward=None, features=None, compile=compile, backend="auto")
     trainer = Trainer(make_objective("gan", task, make_settings("gan", "paper"), 0), 0, cuda_graph)
-    batch = trainer.objective.draw(*(v.to(DEVICE) for v in data.tensors), np.random.default_rng(0))
+    batch = trainer.objective.draw(0, *(v.to(DEVICE) for v in data.tensors), np.random.default_rng(0))
     return (trainer.update(batch, trainer.objective.phase(step)) for step in itertools.count())
 
 

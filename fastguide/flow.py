@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastguide_kernels.twin.algebra import add_scaled
+
 # A batch of conditions: a tensor, or a dict of tensors, with the batch first.
 Cond = Tensor | dict[str, Tensor]
 Velocity = Callable[[Tensor, Tensor, Any], Tensor]
 Embed = Callable[[Any], Tensor]
+# adjust(guided, v_cond): what a model does to its guided velocity before the step. It leaves v_cond itself alone.
+Adjust = Callable[[Tensor, Tensor], Tensor]
 
 
 def map_cond(function: Callable[..., Tensor], first: Cond, *others: Any) -> Cond:
@@ -35,6 +39,7 @@ class Flow:
     velocity: Velocity
     negative: Cond
     embed: Embed | None = None
+    adjust: Adjust | None = None
 
     def check(self, cond: Cond, batch: int) -> None:
         found = _shapes("cond", cond)
@@ -73,3 +78,13 @@ class Flow:
         v = self.conditional(torch.cat([x, x[again]]), torch.cat([s, s[again]]), doubled)
         v_cond, v_uncond = v.split([len(x), count])
         return v_cond, v_uncond if rows is None else v_cond.index_copy(0, rows, v_uncond)
+
+    def adjusted(self, v_cond: Tensor, v_uncond: Tensor, omega: Tensor) -> Tensor:
+        assert self.adjust is not None
+        return self.adjust(add_scaled(v_cond.float(), omega, v_cond.float() - v_uncond), v_cond)
+
+    def direction(self, v_cond: Tensor, v_uncond: Tensor, omega: Tensor) -> Tensor:
+        """How the guided velocity moves with each sample's weight: delta, unless the model adjusts it."""
+        if self.adjust is None:
+            return v_cond.float() - v_uncond
+        return torch.func.jvp(lambda w: self.adjusted(v_cond, v_uncond, w), (omega,), (torch.ones_like(omega),))[1]

@@ -49,3 +49,8 @@ class APG:
 
 
 GuidanceRule = Rescale | ZeroStar | APG
+
+
+def check_rule(rule: object) -> None:
+    if rule is not None and not isinstance(rule, GuidanceRule):
+        raise TypeError(f"rule must be fg.Rescale(...), fg.ZeroStar() or fg.APG(...), got {rule!r}")

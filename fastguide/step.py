@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fastguide import backends
 from fastguide.arguments import check_latents, check_out, checked_times, checked_weight
-from fastguide.rules import GuidanceRule
-from fastguide.schedules import BoundSchedule, FixedSchedule, LearnedSchedule, Schedule
+from fastguide.rules import GuidanceRule, check_rule
+from fastguide.schedules import BoundSchedule, FixedSchedule, NetworkSchedule, Schedule
 from fastguide_kernels.operands import Network, Scalar
 
 Weight = Scalar | Schedule | BoundSchedule
@@ -54,8 +54,8 @@ def guided_euler_step(  # type: ignore[misc]
     kernels = backends.uses_kernels(backend, x)
     if (omega is None) == (guidance_scale is None):
         raise TypeError("pass exactly one of omega and guidance_scale (which is omega + 1)")
-    if rule is not None and not isinstance(rule, GuidanceRule):
-        raise TypeError(f"rule must be fg.Rescale(...), fg.ZeroStar() or fg.APG(...), got {rule!r}")
+    if rule is not None:
+        check_rule(rule)
     if out is not None:
         check_out(out, x)
     start, end, sigmas = checked_times(s, t, sigma, sigma_next, x, return_stats or type(omega) is BoundSchedule)
@@ -65,10 +65,10 @@ def guided_euler_step(  # type: ignore[misc]
     if omega is None:
         weight, offset = checked_weight("guidance_scale", guidance_scale, x), -1.0
     elif type(omega) is BoundSchedule:
-        weight = omega.operand(x)
+        weight = omega.operand(x, start, end, sigmas)
     elif isinstance(omega, FixedSchedule):
         weight = omega.weight(1 - start if sigmas else start)
-    elif isinstance(omega, LearnedSchedule):
+    elif isinstance(omega, NetworkSchedule):
         raise TypeError("a learned schedule needs its prompts: pass omega=schedule.bind(embedding)")
     else:
         weight = checked_weight("omega", omega, x)

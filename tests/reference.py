@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fastguide as fg
+from fastguide.schedules import DialSchedule
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -51,12 +52,20 @@ def assert_stats(actual, expected):
     torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=0)
 
 
+def _randomised(schedule):
+    schedule.weights.detach().add_(0.05 * torch.randn_like(schedule.weights))
+    return schedule.to(DEVICE).requires_grad_(False)
+
+
 def random_schedule(embedding_dim=12, **options):
     """A network whose every tensor matters, unlike a new one, whose head is zero."""
-    schedule = fg.LearnedSchedule(embedding_dim=embedding_dim, **options)
-    with torch.no_grad():
-        schedule.weights += 0.05 * torch.randn_like(schedule.weights)
-    return schedule.to(DEVICE).requires_grad_(False)
+    return _randomised(fg.LearnedSchedule(embedding_dim=embedding_dim, **options))
+
+
+def random_dial(embedding_dim=12, **options):
+    schedule = _randomised(DialSchedule(embedding_dim, **{"window": 0.45} | options))
+    schedule.views()["gate"].mul_(4)  # so that prompts differ in their windows
+    return schedule
 
 
 def diffusers_guider(rule, omega):

@@ -13,7 +13,7 @@ from tqdm.auto import trange
 from fastguide.demo.models import Classifier, plain_classifier, residual_classifier
 from fastguide.frechet import frechet_distance, moments
 from fastguide.sampling import sample
-from fastguide.schedules import LearnedSchedule
+from fastguide.schedules import NetworkSchedule
 from fastguide.step import Weight
 from fastguide.training.loop import train
 
@@ -84,7 +84,7 @@ class Testbed:
     def negative(self) -> Tensor:
         return torch.zeros_like(self.data.cond[0])
 
-    def learn(self, **options: Any) -> LearnedSchedule:
+    def learn(self, **options: Any) -> NetworkSchedule:
         models: dict[str, Any] = {"reward": self.reward.log_probability, "features": self.reward.features}
         return train(self.flow, TensorDataset(*self.data), negative=self.negative, **models | options)
 

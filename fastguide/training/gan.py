@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastguide.schedules import LearnedSchedule
-from fastguide.training.discriminator import Discriminator
+from fastguide.convnet import ConvNet
+from fastguide.schedules import NetworkSchedule
 from fastguide.training.objective import Task, Tensors
 from fastguide.training.one_step import OneStepObjective
 from fastguide.training.optimiser import Optimiser
@@ -15,9 +15,9 @@ from fastguide.training.settings import GanSettings
 class Gan(OneStepObjective):
     settings: GanSettings
 
-    def __init__(self, task: Task, settings: GanSettings, schedule: LearnedSchedule) -> None:
+    def __init__(self, task: Task, settings: GanSettings, schedule: NetworkSchedule) -> None:
         super().__init__(task, settings, schedule)
-        self.critic = Discriminator(task.latent_shape, task.embedding_dim).to(task.device)
+        self.critic = ConvNet(task.latent_shape, task.embedding_dim).to(task.device)
         betas = settings.critic_beta1, settings.critic_beta2
         self.optimisers["critic"] = Optimiser(self.critic, lambda step: settings.critic_lr * self.warmup(step), betas)
         self.losses = [task.compiled(loss) for loss in (self.critic_loss, self.r1_penalty, self.generator_loss)]

@@ -10,16 +10,24 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from fastguide.files import StrPath
-from fastguide.flow import Cond, Embed, Flow, Velocity, map_cond
-from fastguide.schedules import LearnedSchedule, Provenance
+from fastguide.flow import Adjust, Cond, Embed, Flow, Velocity, map_cond
+from fastguide.schedules import NetworkSchedule, Provenance
 from fastguide.training import batches, processes
 from fastguide.training.gan import Gan
+from fastguide.training.held_out import mean_reward
+from fastguide.training.mmd import MarginalConsistency, SelfConsistency
 from fastguide.training.objective import Features, Objective, Reward, Task
+from fastguide.training.rollout import Rollout
 from fastguide.training.run_folder import RunFolder
 from fastguide.training.settings import DEFAULT_OBJECTIVE, Settings, make_settings
 from fastguide.training.trainer import Trainer, TrainingDiverged
 
-IMPLEMENTATIONS: dict[str, Callable[[Task, Any, LearnedSchedule], Objective]] = {"gan": Gan}
+IMPLEMENTATIONS: dict[str, type[Objective]] = {
+    "gan": Gan,
+    "mmd-sc": SelfConsistency,
+    "mmd-mc": MarginalConsistency,
+    "rollout": Rollout,
+}
 
 
 def _default_device(velocity: Velocity, negative: Cond) -> torch.device:
@@ -41,10 +49,8 @@ def make_task(flow: Flow, dataset: Any, device: torch.device, **rest: Any) -> Ta
 def make_objective(name: str, task: Task, settings: Settings, seed: int) -> Objective:
     with torch.random.fork_rng(devices=[]):  # the same start in every process, and the caller's stream is left alone
         torch.default_generator.manual_seed(seed)
-        schedule = LearnedSchedule(
-            task.embedding_dim, sees_state=settings.sees_state, initial_omega=settings.initial_omega
-        )
-        return IMPLEMENTATIONS[name](task, settings, schedule)
+        kind = IMPLEMENTATIONS[name]
+        return kind(task, settings, kind.new_schedule(task, settings))
 
 
 @torch.enable_grad()
@@ -56,6 +62,8 @@ def train(
     reward: Reward | None = None,
     features: Features | None = None,
     embed: Embed | None = None,
+    adjust: Adjust | None = None,
+    held_out: Any = None,
     objective: str | None = None,
     preset: str | None = None,
     compile: bool = False,
@@ -66,10 +74,10 @@ def train(
     out: StrPath | None = None,
     resume: bool = False,
     provenance: Provenance | None = None,
-    on_step: Callable[[dict[str, float], LearnedSchedule], None] | None = None,
+    on_step: Callable[[dict[str, float], NetworkSchedule], None] | None = None,
     progress: bool = True,
     **changes: Any,
-) -> LearnedSchedule:
+) -> NetworkSchedule:
     """Learns a guidance schedule for a frozen flow model.
 
     Args:
@@ -79,6 +87,8 @@ def train(
         reward: `reward(x1, cond) -> [B]`, differentiable in `x1`. Higher is better.
         features: `features(x1) -> [B, D]`, the space in which the rollout objective measures the distance to the data.
         embed: Gives the [B, E] embedding of a batch of conds, if that is not the cond itself.
+        adjust: `adjust(guided, v_cond)`, for a model that changes its guided velocity, as Qwen-Image does.
+        held_out: A dataset. The paper's objectives then return the checkpoint with the best mean reward on it.
         objective: One of `settings.OBJECTIVES`. A preset implies "gan".
         preset: "paper" or "paper-xs", the two columns of table 16.
         compile: Compile the losses, R1 included, with `torch.compile`.
@@ -100,8 +110,12 @@ def train(
         raise ValueError(f"cuda_graph needs a GPU, but training is on {device}")
     if resume and out is None:
         raise ValueError("resume needs out=, the folder of the run")
-    flow = Flow(velocity, negative, embed)
+    flow = Flow(velocity, negative, embed, adjust)
     task = make_task(flow, dataset, device, reward=reward, features=features, compile=compile, backend=backend)
+
+    if held_out is not None and (reward is None or not len(held_out)):
+        raise ValueError("held_out chooses a checkpoint by its reward: pass reward= and a dataset that is not empty")
+    judge = None if held_out is None else dataclasses.replace(task, dataset=held_out)
 
     provenance = provenance or Provenance()
     record = {"objective": objective, "seed": seed, "processes": processes.count(), "samples": len(dataset)}
@@ -126,9 +140,13 @@ def train(
         try:
             for step, (latents, cond) in zip(steps, data, strict=True):
                 figures = trainer.step(step, latents, cond)
+                due = (step + 1) % settings.checkpoint_every == 0 or step + 1 == settings.steps
+                if due and judge and trainer.objective.selects_by_reward:
+                    figures["held_out_reward"] = mean_reward(judge, settings, trainer.average)
+                    trainer.offer(figures["held_out_reward"])
                 if folder and first:
                     folder.log(figures)
-                    if (step + 1) % settings.checkpoint_every == 0 or step + 1 == settings.steps:
+                    if due:
                         folder.save(step + 1, trainer.state())
                 if on_step and first:
                     on_step(figures, trainer.average)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from fastguide.flow import Cond, Flow
-from fastguide.schedules import LearnedSchedule
+from fastguide.schedules import NetworkSchedule
 from fastguide.training.optimiser import Optimiser
 from fastguide.training.settings import Settings
 
@@ -48,9 +48,10 @@ class Objective(nn.Module):
     """
 
     batches: ClassVar[int] = 1  # of data, for each step
+    selects_by_reward: ClassVar[bool] = False  # whether the checkpoint with the best held-out reward is the result
     max_grad_norm: ClassVar[float | None] = None
 
-    def __init__(self, task: Task, settings: Settings, schedule: LearnedSchedule) -> None:
+    def __init__(self, task: Task, settings: Settings, schedule: NetworkSchedule) -> None:
         super().__init__()
         self.task, self.settings, self.schedule = task, settings, schedule.to(task.device)
         betas = settings.beta1, settings.beta2
@@ -58,6 +59,10 @@ class Objective(nn.Module):
         # get range out of a head that is still tiny, and omega jumps between two values.
         boost = schedule.head(), settings.head_boost
         self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, self.max_grad_norm, boost)}
+
+    @classmethod
+    def new_schedule(cls, task: Task, settings: Any) -> NetworkSchedule:
+        raise NotImplementedError
 
     def warmup(self, step: int) -> float:
         return min(1.0, (step + 1) / max(self.settings.warmup_steps, 1))
@@ -69,7 +74,7 @@ class Objective(nn.Module):
         rate = self.settings.lr * self.warmup(max(step - self.first_schedule_step(), 0))
         return rate * (1 - step / self.settings.steps) if self.settings.decay else rate
 
-    def draw(self, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
+    def draw(self, step: int, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
         """The inputs of an update, of the same shapes at every step, each after those that it is computed from."""
         raise NotImplementedError
 

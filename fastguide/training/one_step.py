@@ -1,15 +1,14 @@
 """What the paper's objectives share: the real and guided paths of algorithm 1, and the reward of eq. 19."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastguide import backends
 from fastguide.flow import Cond, take
+from fastguide.schedules import ConvSchedule, LearnedSchedule, NetworkSchedule
 from fastguide.step import geometric_stats
-from fastguide.training.objective import Objective, Tensors, noise_like
+from fastguide.training.objective import Objective, Task, Tensors, noise_like
 from fastguide.training.rewards import reward_and_gradient
 from fastguide.training.settings import OneStepSettings
 from fastguide.training.times import draw_times
@@ -19,6 +18,13 @@ from fastguide_kernels.twin.algebra import add_scaled, dot
 class OneStepObjective(Objective):
     settings: OneStepSettings
     batches = 2
+    selects_by_reward = True
+
+    @classmethod
+    def new_schedule(cls, task: Task, settings: OneStepSettings) -> NetworkSchedule:
+        if settings.generator == "conv":
+            return ConvSchedule(task.embedding_dim, task.latent_shape, initial_omega=settings.initial_omega)
+        return LearnedSchedule(task.embedding_dim, sees_state=settings.sees_state, initial_omega=settings.initial_omega)
 
     def pair_up(self, latents: Tensor, cond: Cond) -> tuple[tuple[Tensor, Cond], tuple[Tensor, Cond]]:
         """The data of the real path and of the guided path."""
@@ -31,7 +37,7 @@ class OneStepObjective(Objective):
         return 1
 
     @torch.no_grad()
-    def draw(self, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
+    def draw(self, step: int, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
         settings, flow = self.settings, self.task.flow
         (real, real_cond), (data, cond) = self.pair_up(latents, cond)
         times = np.repeat(draw_times(len(data) // self.group_size(), settings, rng), self.group_size(), axis=1)
@@ -52,21 +58,27 @@ class OneStepObjective(Objective):
             "v_uncond": v_uncond,
             "stats": geometric_stats(x_s, v_cond, v_uncond, s=s, t=t, backend=self.task.backend),
         }
+        if isinstance(self.schedule, ConvSchedule):
+            self.schedule.net.power_iteration()
         omega = batch["omega"] = self.omega(batch)
         batch["reward"] = batch["reward_slope"] = torch.zeros_like(omega)
         if self.task.reward is not None and settings.reward_weight > 0:
             # The reward depends on the network through one number a sample. Taking that derivative here keeps
             # the user's reward, which may not compile or fit in memory whole, out of the update.
             x1 = self.step_to(1.0, batch, omega)  # Eq. 18
-            batch["reward"], gradient = reward_and_gradient(self.task.reward, x1, cond, settings.reward_batch_size)
-            batch["reward_slope"] = (1 - s) * dot(gradient, v_cond.float() - v_uncond)
+            batch["reward"], gradient = reward_and_gradient(self.task, x1, cond, settings.reward_batch_size)
+            batch["reward_slope"] = (1 - s) * dot(gradient, flow.direction(v_cond, v_uncond, omega))
         return batch
 
     def omega(self, batch: Tensors) -> Tensor:
-        return self.schedule(batch["stats"], batch["embedding"], math.prod(self.task.latent_shape))
+        return self.schedule.weight(batch["x_s"], batch["stats"], batch["embedding"])
 
     def step_to(self, t: Tensor | float, batch: Tensors, omega: Tensor) -> Tensor:
         """The guided step, below the public call's checks: a NaN must reach the loop, which names its source."""
+        if self.task.flow.adjust is not None:
+            return add_scaled(
+                batch["x_s"], t - batch["s"], self.task.flow.adjusted(batch["v_cond"], batch["v_uncond"], omega)
+            )
         operands = batch["x_s"], batch["v_cond"], batch["v_uncond"]
         kernels = backends.uses_kernels(self.task.backend, batch["x_s"])
         return backends.step(*operands, omega, 0.0, batch["s"], t, False, None, False, None, kernels)[0]

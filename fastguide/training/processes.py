@@ -21,6 +21,11 @@ def join(device: torch.device) -> torch.device:
     return device if device.type == "cpu" else state.device
 
 
+def default_device() -> torch.device:
+    """This process's accelerator, or else the CPU."""
+    return join(torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"))
+
+
 def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 

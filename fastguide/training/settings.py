@@ -14,7 +14,23 @@ def setting(default: Any, help: str, low: float = 0, high: float = math.inf, cho
 
 
 @dataclass(frozen=True)
-class Settings:
+class Checked:
+    """Checks each field against its type and the limits that `setting` gave it."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, limits = getattr(self, field.name), field.metadata
+            kind: Any = field.type
+            if not isinstance(value, (int | float) if kind is float else kind):
+                raise TypeError(f"{field.name} must be of type {kind.__name__}, got {value!r}")
+            if limits["choices"] and value not in limits["choices"]:
+                raise ValueError(f"{field.name} must be one of {', '.join(limits['choices'])}, got {value!r}")
+            if kind is not str and not (limits["low"] <= value <= limits["high"] and math.isfinite(value)):
+                raise ValueError(f"{field.name} must lie in [{limits['low']:g}, {limits['high']:g}], got {value}")
+
+
+@dataclass(frozen=True)
+class Settings(Checked):
     steps: int = setting(1500, "Training steps.", low=1)
     batch_size: int = setting(64, "Samples a step, in each process.", low=2)
     lr: float = setting(2e-5, "Learning rate of the guidance network.")
@@ -31,22 +47,12 @@ class Settings:
     reward_batch_size: int = setting(1024, "Samples in each call of the reward.", low=1)
     checkpoint_every: int = setting(250, "Steps between checkpoints and held-out scores.", low=1)
 
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value, limits = getattr(self, field.name), field.metadata
-            kind: Any = field.type
-            if not isinstance(value, (int | float) if kind is float else kind):
-                raise TypeError(f"{field.name} must be of type {kind.__name__}, got {value!r}")
-            if limits["choices"] and value not in limits["choices"]:
-                raise ValueError(f"{field.name} must be one of {', '.join(limits['choices'])}, got {value!r}")
-            if kind is not str and not (limits["low"] <= value <= limits["high"] and math.isfinite(value)):
-                raise ValueError(f"{field.name} must lie in [{limits['low']:g}, {limits['high']:g}], got {value}")
-
 
 @dataclass(frozen=True)
 class OneStepSettings(Settings):
     """The paper's objectives, which all judge one guided step from noised data."""
 
+    generator: str = setting("mlp", "mlp reads the statistics, conv the latents (table 11).", choices=("mlp", "conv"))
     min_step: float = setting(0.1, "delta, the shortest step t - s (tables 4 and 9).", low=1e-4, high=0.5)
     max_step: float = setting(0.35, "The longest step t - s. The paper has no limit, which is 1.", low=1e-4, high=1)
     time_margin: float = setting(0.01, "zeta, the distance that times keep from 0 and 1.", high=0.2)
@@ -69,9 +75,44 @@ class GanSettings(OneStepSettings):
     omega_penalty: float = setting(1e-5, "a, in the penalty a * t^2 * omega^2.")
 
 
+@dataclass(frozen=True)
+class MmdSettings(OneStepSettings):
+    particles: int = setting(4, "Samples that share their times, and are compared as two clouds.", low=2)
+    exponent: float = setting(1.75, "Exponent of the energy kernel.", low=0.1, high=2)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_size % self.particles:
+            raise ValueError(f"batch_size must be a multiple of particles ({self.particles}), got {self.batch_size}")
+
+
+@dataclass(frozen=True)
+class RolloutSettings(Settings):
+    window: float = setting(0.45, "Share of the steps that are guided; 1 skips none.", low=0.05, high=1)
+    strong_omega: float = setting(6.5, "The constant weight whose reward strength 1 must match.", low=0.1)
+    reference_size: int = setting(2048, "Real samples that the distance is measured to.", low=2)
+    probe_size: int = setting(256, "Samples of each constant weight, from which the terms are scaled.", low=4)
+
+
 # Each objective's settings, and its defaults where they differ from those above.
 OBJECTIVES: dict[str, tuple[type[Settings], dict[str, Any]]] = {
     "gan": (GanSettings, {}),
+    "mmd-sc": (MmdSettings, {"steps": 600, "lr": 5e-5, "beta1": 0.9}),
+    "mmd-mc": (MmdSettings, {"batch_size": 128, "particles": 16, "lr": 5e-5, "beta1": 0.9}),
+    "rollout": (
+        RolloutSettings,
+        {
+            "steps": 400,
+            "lr": 2e-4,
+            "head_boost": 15.0,
+            "beta1": 0.9,
+            "beta2": 0.99,
+            "warmup_steps": 10,
+            "average": 0.05,
+            "sampling_steps": 24,
+            "checkpoint_every": 50,
+        },
+    ),
 }
 DEFAULT_OBJECTIVE = "gan"
 
@@ -89,6 +130,7 @@ _TABLE_16 = {
     "max_step": 1.0,
     "reward_weight": 0.25,
     "critic_lr": 1e-5,
+    "particles": 4,
     "head_start": 0.0,
     "r1_weight": 0.1,
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from fastguide.flow import Cond
-from fastguide.schedules import LearnedSchedule
+from fastguide.schedules import NetworkSchedule
 from fastguide.training import processes
 from fastguide.training.batches import step_rng
 from fastguide.training.graphs import GraphedUpdate, Update
@@ -20,14 +20,15 @@ SOURCES = {
     "the embeddings": ("real_embedding", "embedding"),
     "the backbone's velocities": ("v_cond", "v_uncond", "stats"),
     "the reward": ("reward",),
-    "the reward's gradient": ("reward_slope",),
+    "the features": ("features",),
+    "the gradient of the reward or the features": ("reward_slope",),
 }
 
 
 class TrainingDiverged(FloatingPointError):
     """Training met a NaN or an infinity. `schedule` holds the last good weights."""
 
-    def __init__(self, message: str, schedule: LearnedSchedule) -> None:
+    def __init__(self, message: str, schedule: NetworkSchedule) -> None:
         super().__init__(message)
         self.schedule = schedule
 
@@ -54,7 +55,7 @@ class Trainer:
         objective, settings = self.objective, self.objective.settings
         for optimiser in objective.optimisers.values():
             optimiser.set_step(step)
-        batch = objective.draw(latents, cond, step_rng(self.seed, step, 1))
+        batch = objective.draw(step, latents, cond, step_rng(self.seed, step, 1))
         tensors = self.update(batch, objective.phase(step))
 
         with torch.no_grad():
@@ -75,7 +76,7 @@ class Trainer:
             self.best_score = score
             self.best.load_state_dict(self.average.state_dict())
 
-    def result(self) -> LearnedSchedule:
+    def result(self) -> NetworkSchedule:
         return self.average if self.best_score == -math.inf else self.best
 
     def state(self) -> Tensors:

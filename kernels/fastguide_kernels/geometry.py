@@ -20,9 +20,11 @@ class Spec(NamedTuple):
     scalar_strides: tuple[int, ...]  # of omega, start and end
     sigmas: bool
     rule: str
-    embedding_dim: int
     embedding_stride: int
+    embedding_dim: int  # this and the rest are an `operands.Architecture`
     sees_state: bool
+    window: float
+    shift: float
 
 
 def coalesce(

@@ -68,9 +68,9 @@ def step(
     if network is None:
         plan, weights, embedding = plan_for("reduce", *walk, name), None, None
     else:
-        weights, embedding, sees_state = network
+        weights, embedding, architecture = network
         prompts, width = embedding.shape
-        plan = plan_for("reduce", *walk, name, (width, width if prompts > 1 else 0, sees_state))
+        plan = plan_for("reduce", *walk, name, architecture, width if prompts > 1 else 0)
     counters, partials, mix, _, _ = plan.workspace(private)
     state = x if with_stats or network else None
     plan.launch(

@@ -31,9 +31,19 @@ class Rule(NamedTuple):
     second: float = 0.0
 
 
+class Architecture(NamedTuple):
+    """What tells one guidance network from another."""
+
+    embedding_dim: int
+    sees_state: bool = True  # False hides the three statistics of x_s (table 3)
+    # Above zero, the network is blind to t - s, and guides only in a window that is this share of a time grid long.
+    window: float = 0.0
+    shift: float = 1.0  # of that grid
+
+
 class Network(NamedTuple):
     """The guidance network with its prompts."""
 
     weights: Tensor  # flat, in the order of `twin.network.layout`
     embedding: Tensor  # [B, E] or [1, E], contiguous
-    sees_state: bool  # False hides the three statistics of x_s (table 3)
+    architecture: Architecture

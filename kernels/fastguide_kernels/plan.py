@@ -15,7 +15,7 @@ from fastguide_kernels import geometry, workspace
 from fastguide_kernels.jit.backward import backward_kernel
 from fastguide_kernels.jit.reduce import reduce_kernel
 from fastguide_kernels.jit.step import step_kernel
-from fastguide_kernels.operands import WIDTH
+from fastguide_kernels.operands import WIDTH, Architecture
 
 KERNELS = {"step": step_kernel, "reduce": reduce_kernel, "backward": backward_kernel}
 
@@ -26,6 +26,8 @@ RELAUNCH = os.environ.get("FASTGUIDE_RELAUNCH") == "1"
 
 # Stands in for the multiprocessor count in the interpreter, where it makes a few programs share each sample.
 INTERPRETER_PROCESSORS = 4
+
+NO_NETWORK = Architecture(0)
 
 _pool = workspace.Pool()
 
@@ -42,12 +44,13 @@ class Plan:
         scalar_strides: tuple[int, ...],
         sigmas: bool,
         rule: str = "",
-        network: tuple[int, int, bool] = (0, 0, False),
+        network: Architecture = NO_NETWORK,
+        embedding_stride: int = 0,
     ) -> None:
         self.kernel, self.device, self.batch = kernel, device, shape[0]
         self.on_gpu = device.type == "cuda"
         size = math.prod(shape[1:])
-        learned = network[0] > 0
+        learned = network is not NO_NETWORK
         self.warps = 8 if learned else 4  # one program ends the network alone, and more warps keep more loads in flight
         processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if self.on_gpu else INTERPRETER_PROCESSORS
@@ -57,7 +60,7 @@ class Plan:
         self.programs, self.floats = self.batch * chunks, self.batch * scratch
         block = self.warps * geometry.ELEMENTS_PER_WARP
         sizes, steps = geometry.coalesce(shape, strides)
-        spec = geometry.Spec(block, sizes, steps, scalar_strides, sigmas, rule, *network)
+        spec = geometry.Spec(block, sizes, steps, scalar_strides, sigmas, rule, embedding_stride, *network)
         # A lone sample's stride is arbitrary, and an odd one would cost the 16-byte loads.
         rows = tuple(latent[0] if self.batch > 1 else 0 for latent in strides)
         self.fixed = size, rows, chunks, scratch, spec

@@ -19,6 +19,7 @@ from triton.runtime import driver
 
 import fastguide as fg
 from fastguide import backends
+from fastguide.schedules import DialSchedule
 from fastguide_kernels import plan
 
 TARGETS = {
@@ -54,6 +55,7 @@ def _once(load):
 def calls():
     x, cond, uncond = torch.zeros(3, 2, 16, 64, 64, dtype=torch.bfloat16)
     bound = fg.LearnedSchedule(768).requires_grad_(False).bind(torch.zeros(2, 768))
+    dial = DialSchedule(2048, window=0.45, shift=3.0).requires_grad_(False).bind(torch.zeros(2, 2048))
     per_sample = {"s": torch.zeros(2), "t": torch.ones(2, dtype=torch.float64)}
 
     def step(*operands, **options):
@@ -77,6 +79,7 @@ def calls():
         "zero_star": lambda: step(rule=fg.ZeroStar()),
         "apg": lambda: step(rule=fg.APG()),
         "learned": lambda: step(omega=bound),
+        "dial": lambda: step(omega=dial),
         "one element": lambda: step(*torch.zeros(3, 2, 1), omega=bound, rule=fg.Rescale(0.7), return_stats=True),
     }
 

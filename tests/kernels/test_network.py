@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import fastguide as fg
-from tests.reference import DEVICE, latents, random_schedule, stats64, step64
+from fastguide.sampling import time_grid
+from tests.reference import DEVICE, latents, random_dial, random_schedule, stats64, step64
 
 
 def assert_learned(bound, operands, backend, s=0.3, t=0.4):
-    omega = bound.schedule(stats64(*operands, s, t), bound.embedding, operands[0][0].numel())
+    omega = bound.schedule(stats64(*operands, s, t), bound.condition, operands[0][0].numel())
     result = fg.guided_euler_step(*operands, omega=bound, s=s, t=t, backend=backend)
     torch.testing.assert_close(result.double(), step64(*operands, omega, s, t), atol=5e-6, rtol=0)
     return omega
@@ -58,3 +59,11 @@ def test_gradients_reach_the_network(backend):
     exact = step64(*operands, schedule(stats64(*operands, 0.3, 0.4), embedding, 500), 0.3, 0.4)
     actual, expected = (torch.autograd.grad(v.square().sum(), schedule.weights)[0] for v in (result, exact))
     assert (actual - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("shift", [1.0, 3.0])
+def test_the_window_of_a_dial_schedule(shift, backend):
+    bound = random_dial(shift=shift).at_strength(0.8).bind(torch.randn(1, 12, device=DEVICE))
+    times = torch.tensor(time_grid(5, shift), device=DEVICE)
+    omega = assert_learned(bound, latents((5, 200)), backend, times[:-1], times[1:])
+    assert 3 <= omega.count_nonzero() <= 4

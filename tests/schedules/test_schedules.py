@@ -89,7 +89,7 @@ def saved(tmp_path):
 def test_learned_round_trip(saved, tmp_path):
     loaded = fg.load_schedule(str(tmp_path))
     assert torch.equal(loaded.weights, saved.weights)
-    assert (loaded.provenance, loaded.sees_state) == (saved.provenance, False)
+    assert (loaded.provenance, loaded.architecture.sees_state) == (saved.provenance, False)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["schedule.json", "schedule.safetensors"]
 
 

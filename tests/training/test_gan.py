@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from fastguide.training.discriminator import Discriminator, SpectralConv
+from fastguide.convnet import ConvNet, SpectralConv
 from fastguide.training.settings import make_settings
 from tests.training.rig import PROBLEM, draw, make
 
 
 def test_the_papers_discriminator_has_about_five_million_parameters():
-    critic = Discriminator((16, 64, 64), 768)
+    critic = ConvNet((16, 64, 64), 768)
     assert [stage.conv.out_channels for stage in critic.stages] == [64, 128, 256, 512, 1024]
     assert 4.5e6 < sum(p.numel() for p in critic.parameters()) < 5.5e6
 
@@ -19,7 +19,7 @@ def test_the_papers_discriminator_has_about_five_million_parameters():
     "shape", [(2, 8, 8), (1, 14, 14), (3, 7, 20), (16, 64), (10, 64), (4, 3, 8, 8), (5,), (1, 2, 2)]
 )
 def test_the_discriminator_fits_any_latent(shape):
-    logits = Discriminator(shape, 6)(torch.randn(3, *shape), torch.rand(3), torch.rand(3), torch.randn(3, 6))
+    logits = ConvNet(shape, 6)(torch.randn(3, *shape), torch.rand(3), torch.rand(3), torch.randn(3, 6))
     assert logits.shape == (3,)
     assert logits.std() > 0
 

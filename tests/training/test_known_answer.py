@@ -9,7 +9,10 @@ def test_no_constant_weight_solves_the_problem():
     assert min(problem.errors(float(omega)).max() for omega in torch.linspace(0, 4, 21)) > 0.5
 
 
-@pytest.mark.parametrize(("objective", "seed", "bound"), [("gan", 0, 0.15), ("gan", 1, 0.15)])
+@pytest.mark.parametrize(
+    ("objective", "seed", "bound"),
+    [("gan", 0, 0.15), ("gan", 1, 0.15), ("mmd-sc", 0, 0.1), ("mmd-mc", 0, 0.1), ("rollout", 0, 0.1)],
+)
 def test_default_settings_restore_every_class_mean(objective, seed, bound):
     problem = Gaussians(seed=seed)
     assert problem.errors(problem.train(objective=objective, seed=seed)).max() < bound

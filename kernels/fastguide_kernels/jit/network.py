@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from fastguide_kernels import operands
+from fastguide_kernels.jit.common import TINY
 
 WIDTH = tl.constexpr(operands.WIDTH)
 STATS_WIDTH = tl.constexpr(operands.STATS_WIDTH)
@@ -94,14 +95,23 @@ def start_network(weights, embedding, hidden, s, dt, chunk, chunks, SPEC: tl.con
     for first in range(chunk.to(tl.int32) * BRANCH_ROWS, 2 * WIDTH, chunks * BRANCH_ROWS):
         rows = first + tl.arange(0, BRANCH_ROWS)
         if first < WIDTH:
-            result = time_rows(weights, rows, s, dt)
+            result = time_rows(weights, rows, s, 0.0 if SPEC.window > 0 else dt)
         else:
             result = text_rows(next_layer(weights, WIDTH, TIME_INPUTS), rows - WIDTH, embedding, SPEC.embedding_dim)
         tl.store(hidden + rows, result)
 
 
 @triton.jit
-def finish_network(layer, hidden, stats, size, SPEC: tl.constexpr):
+def overlap(gate, text, s, t, SPEC: tl.constexpr):
+    """The share of the step from s to t that lies in the window."""
+    opens = (1 - SPEC.window) * tl.sigmoid(tl.sum(fetch(gate + tl.arange(0, WIDTH)) * text))
+    s = SPEC.shift * s / (1 + (SPEC.shift - 1) * s)
+    t = SPEC.shift * t / (1 + (SPEC.shift - 1) * t)
+    return tl.maximum(tl.minimum(t, opens + SPEC.window) - tl.maximum(s, opens), 0.0) / (t - s + TINY)
+
+
+@triton.jit
+def finish_network(layer, hidden, stats, s, dt, size, SPEC: tl.constexpr):
     """omega, once every program has stored its share of `hidden`."""
     unit = tl.arange(0, WIDTH)
     time = silu(bias_and_norm(tl.load(hidden + unit, cache_modifier=".cg"), layer, TIME_INPUTS))
@@ -112,7 +122,7 @@ def finish_network(layer, hidden, stats, size, SPEC: tl.constexpr):
     log_root_size = 0.5 * tl.log(tl.full((), size, tl.float32))
     inputs = stats[0] - log_root_size, stats[1] - log_root_size, stats[2], stats[3], stats[4]
     geometry = tl.zeros((STATS_WIDTH,), tl.float32)
-    for k in tl.static_range(0 if SPEC.sees_state else 3, len(inputs)):
+    for k in tl.static_range(0 if SPEC.sees_state else 3, 4 if SPEC.window > 0 else 5):
         geometry += fetch(layer + tl.arange(0, STATS_WIDTH) * len(inputs) + k) * inputs[k]
     geometry = silu(bias_and_norm(geometry, layer, len(inputs)))
     layer = next_layer(layer, STATS_WIDTH, len(inputs))
@@ -127,4 +137,7 @@ def finish_network(layer, hidden, stats, size, SPEC: tl.constexpr):
         layer = next_layer(layer, WIDTH, WIDTH)
 
     logit = tl.sum(fetch(layer + unit) * h) + fetch(layer + WIDTH)
-    return tl.where(logit < 0, 0.0, logit) + tl.log(1 + tl.exp(-tl.abs(logit)))  # softplus
+    omega = tl.where(logit < 0, 0.0, logit) + tl.log(1 + tl.exp(-tl.abs(logit)))  # softplus
+    if SPEC.window > 0:
+        omega *= overlap(layer + WIDTH + 1, text, s, s + dt, SPEC)
+    return omega

@@ -66,7 +66,7 @@ def reduce_kernel(
         if x_ptr is not None:
             stats = finish_stats(geometry_partials, chunks, stats_ptr, sample, step, remaining, SPEC)
         if weights_ptr is not None:
-            weight = finish_network(weights_ptr, hidden, stats, size, SPEC)
+            weight = finish_network(weights_ptr, hidden, stats, 1 - remaining, tl.abs(step), size, SPEC)
         if SPEC.rule != "":
             weight, extra = finish_rule(moment_partials, chunks, size, weight, rule_first, rule_second, SPEC)
         if mix_ptr is not None:

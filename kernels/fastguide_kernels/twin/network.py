@@ -16,16 +16,18 @@ from fastguide_kernels.operands import (
     NORM_EPS,
     RESIDUAL_BLOCKS,
     STATS_WIDTH,
+    TINY,
     WIDTH,
+    Architecture,
     Network,
 )
 
 
-def layout(embedding_dim: int) -> dict[str, tuple[int, ...]]:
+def layout(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     """The name and shape of each tensor in the flat vector, in order. `jit.network` walks the same order."""
     layers = {
         "time": (WIDTH, 3 * FOURIER_WIDTH),
-        "text": (WIDTH, embedding_dim),
+        "text": (WIDTH, architecture.embedding_dim),
         "stats": (STATS_WIDTH, 5),
         "trunk": (WIDTH, 2 * WIDTH + STATS_WIDTH),
         **{f"block{i}.{half}": (WIDTH, WIDTH) for i in range(RESIDUAL_BLOCKS) for half in ("inner", "outer")},
@@ -34,12 +36,13 @@ def layout(embedding_dim: int) -> dict[str, tuple[int, ...]]:
     for name, shape in layers.items():
         shapes[f"{name}.weight"] = shape
         shapes |= {f"{name}.{vector}": shape[:1] for vector in ("bias", "gain", "shift")}
-    return shapes | {"head.weight": (1, WIDTH), "head.bias": (1,)}
+    shapes |= {"head.weight": (1, WIDTH), "head.bias": (1,)}
+    return shapes | {"gate": (WIDTH,)} if architecture.window else shapes
 
 
-def unpack(weights: Tensor, embedding_dim: int) -> dict[str, Tensor]:
+def unpack(weights: Tensor, architecture: Architecture) -> dict[str, Tensor]:
     """Named views of the flat vector."""
-    shapes = layout(embedding_dim)
+    shapes = layout(architecture)
     parts = weights.split([math.prod(shape) for shape in shapes.values()])
     return {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
@@ -52,28 +55,42 @@ def fourier(times: Tensor) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
+def _dense(w: dict[str, Tensor], name: str, h: Tensor) -> Tensor:
+    h = F.linear(h, w[f"{name}.weight"], w[f"{name}.bias"])
+    return F.layer_norm(h, h.shape[-1:], w[f"{name}.gain"], w[f"{name}.shift"], NORM_EPS)
+
+
+def _overlap(architecture: Architecture, w: dict[str, Tensor], text: Tensor, s: Tensor, t: Tensor) -> Tensor:
+    """The share of the step from s to t that lies in the window. It is continuous in the window's place."""
+    window, shift = architecture.window, architecture.shift
+    opens = (1 - window) * (text * w["gate"]).sum(1).sigmoid()
+    s, t = (shift * time / (1 + (shift - 1) * time) for time in (s, t))
+    return (t.minimum(opens + window) - s.maximum(opens)).clamp(min=0) / (t - s + TINY)
+
+
+def gates(network: Network, s: Tensor, t: Tensor) -> Tensor:
+    """The window's factor on omega, which needs no latent. `s` and `t` broadcast against [B]."""
+    w = unpack(network.weights.to(s.dtype), network.architecture)
+    with torch.autocast(s.device.type, enabled=False):
+        return _overlap(network.architecture, w, F.silu(_dense(w, "text", network.embedding.to(s.dtype))), s, t)
+
+
 def omega(network: Network, stats: Tensor, size: int) -> Tensor:
     """[B, 5] statistics of latents with `size` elements a sample -> [B] weights, in the dtype of `stats`."""
-    with torch.autocast(stats.device.type, enabled=False):
-        return _omega(network, stats, size)
-
-
-def _omega(network: Network, stats: Tensor, size: int) -> Tensor:
-    w = unpack(network.weights.to(stats.dtype), network.embedding.shape[1])
-
-    def dense(name: str, h: Tensor) -> Tensor:
-        h = F.linear(h, w[f"{name}.weight"], w[f"{name}.bias"])
-        return F.layer_norm(h, h.shape[-1:], w[f"{name}.gain"], w[f"{name}.shift"], NORM_EPS)
-
-    log_norms, cosine, log_times = stats.split([2, 1, 2], dim=1)
+    architecture = network.architecture
+    w = unpack(network.weights.to(stats.dtype), architecture)
+    log_norms, cosine, log_remaining, log_dt = stats.split([2, 1, 1, 1], dim=1)
+    s, dt = 1 - log_remaining.exp(), log_dt.exp()
+    seen_dt, seen_log_dt = (0 * dt, 0 * dt) if architecture.window else (dt, log_dt)
     # Norms become root mean squares, so that one network serves every resolution.
-    state = torch.cat([log_norms - 0.5 * math.log(max(size, 1)), cosine], dim=1)
-    remaining, dt = log_times.exp().unbind(1)
+    state = torch.cat([log_norms - 0.5 * math.log(max(size, 1)), cosine], dim=1) * architecture.sees_state
 
-    time = F.silu(dense("time", fourier(torch.stack([1 - remaining, 1 - remaining + dt, dt], dim=1))))
-    text = F.silu(dense("text", network.embedding.to(stats.dtype))).expand(len(stats), -1)
-    geometry = F.silu(dense("stats", torch.cat([state if network.sees_state else state * 0, log_times], dim=1)))
-    h = F.silu(dense("trunk", torch.cat([time, text, geometry], dim=1)))
-    for i in range(RESIDUAL_BLOCKS):
-        h = F.silu(h + dense(f"block{i}.outer", F.silu(dense(f"block{i}.inner", h))))  # Eq. 28
-    return F.softplus(F.linear(h, w["head.weight"], w["head.bias"])).squeeze(1)
+    with torch.autocast(stats.device.type, enabled=False):
+        time = F.silu(_dense(w, "time", fourier(torch.cat([s, s + seen_dt, seen_dt], dim=1))))
+        text = F.silu(_dense(w, "text", network.embedding.to(stats.dtype))).expand(len(stats), -1)
+        geometry = F.silu(_dense(w, "stats", torch.cat([state, log_remaining, seen_log_dt], dim=1)))
+        h = F.silu(_dense(w, "trunk", torch.cat([time, text, geometry], dim=1)))
+        for i in range(RESIDUAL_BLOCKS):
+            h = F.silu(h + _dense(w, f"block{i}.outer", F.silu(_dense(w, f"block{i}.inner", h))))  # Eq. 28
+        weight = F.softplus(F.linear(h, w["head.weight"], w["head.bias"])).squeeze(1)
+    return weight * _overlap(architecture, w, text, s[:, 0], (s + dt)[:, 0]) if architecture.window else weight

@@ -1,4 +1,7 @@
-"""The discriminator d(x_t, s, t, c) of appendix C, with fewer and narrower stages on small latents."""
+"""The convolutional network of appendix C, with fewer and narrower stages on small latents.
+
+It is the discriminator d(x_t, s, t, c), and the generator of table 11.
+"""
 
 import math
 
@@ -70,7 +73,7 @@ class Stage(nn.Module):
         return F.leaky_relu(F.group_norm(h, self.groups) * (1 + scale) + shift, 0.2)
 
 
-class Discriminator(nn.Module):
+class ConvNet(nn.Module):
     def __init__(self, latent_shape: tuple[int, ...], embedding_dim: int) -> None:
         super().__init__()
         channels, *sides = as_image(torch.empty(1, *latent_shape, device="meta")).shape[1:]
@@ -92,7 +95,7 @@ class Discriminator(nn.Module):
                 module.power_iteration()
 
     def forward(self, x: Tensor, s: Tensor, t: Tensor, embedding: Tensor) -> Tensor:
-        """[B] logits, which estimate log p_t(x) - log p_guided(x) (eq. 13)."""
+        """[B] logits. The discriminator's estimate log p_t(x) - log p_guided(x) (eq. 13)."""
         times = self.times(torch.cat([self.source(s[:, None]), self.target(t[:, None])], dim=1))
         context = F.silu(self.context(torch.cat([times, self.text(F.rms_norm(embedding, embedding.shape[1:]))], dim=1)))
         h = as_image(x)
