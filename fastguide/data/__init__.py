@@ -1,0 +1,1 @@
+"""Captioned images, lists of prompts, and the cache of their encodings."""
