@@ -9,12 +9,16 @@ _HOMES = {
     "rules": ("Rescale", "ZeroStar", "APG"),
     "schedules": ("Schedule", "Constant", "Interval", "ClampLinear", "LearnedSchedule", "load_schedule"),
     "sampling": ("sample",),
+    "pipelines.guide": ("guide",),
+    "pipelines.guider": ("Guider",),
     "training.loop": ("train", "TrainingDiverged"),
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}
-__all__ = list(_MODULE_OF)
+__all__ = [name for name in _MODULE_OF if name != "Guider"]  # which imports diffusers
 
 if TYPE_CHECKING:
+    from fastguide.pipelines.guide import guide
+    from fastguide.pipelines.guider import Guider
     from fastguide.rules import APG, Rescale, ZeroStar
     from fastguide.sampling import sample
     from fastguide.schedules import ClampLinear, Constant, Interval, LearnedSchedule, Schedule, load_schedule

@@ -1,0 +1,157 @@
+"""A text-to-image pipeline as the flow model, encoders and decoder that training and evaluation need."""
+
+import gc
+import hashlib
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline
+from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+from torch import Tensor, nn
+
+from fastguide.pipelines.adapters import ADAPTERS, call_default, pack, unpack
+from fastguide.pipelines.families import Prompt, embed, family_named
+from fastguide.pipelines.options import ModelOptions
+from fastguide.training.processes import default_device
+
+# Rows through the denoiser at once, at 512x512. The activations of a 1B transformer then take about 3 GB.
+ROWS_AT_512 = 64
+
+
+def fingerprint(*parts: Any) -> str:
+    """A hash of models' weights and settings, of tokenizers, and of plain values."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, nn.Module):
+            for tensor in part.state_dict().values():
+                digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        if hasattr(part, "get_vocab"):
+            part = sorted(part.get_vocab().items()), part.model_max_length, part.chat_template
+        elif hasattr(part, "config"):
+            config = part.config.to_dict() if hasattr(part.config, "to_dict") else part.config
+            part = type(part).__name__, sorted((k, str(v)) for k, v in config.items() if k[0] != "_")
+        digest.update(repr(part).encode())
+    return digest.hexdigest()[:24]
+
+
+def load_pipeline(model: str, device: torch.device, dtype: str = "auto") -> Any:
+    """Loads a Hub id or a folder, after checking from its index alone that it is an image family that we know."""
+    if Path(model).exists() and not Path(model, "model_index.json").is_file():
+        raise FileNotFoundError(f"{model} is not a diffusers pipeline's folder: it has no model_index.json")
+    try:
+        index = DiffusionPipeline.load_config(model)
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(f"{model} is neither a pipeline's folder nor one that the Hub would serve") from error
+    family = family_named(str(index.get("_class_name")))
+    if family.name not in ADAPTERS or index["_class_name"] != family.pipelines[0]:
+        raise TypeError(f"the commands take text-to-image pipelines, and {model} is a {index['_class_name']}")
+    absent = {name: None for name, entry in index.items() if entry == [None, None]}
+    precision = getattr(torch, dtype) if dtype != "auto" else torch.bfloat16 if device.type == "cuda" else torch.float32
+    pipe = DiffusionPipeline.from_pretrained(model, dtype=precision, **absent)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+class Backbone:
+    def __init__(
+        self, pipe: Any, device: torch.device, size: int | None = None, text_length: int | None = None
+    ) -> None:
+        """`size` is the side of the square images, and by default the model's own."""
+        self.pipe, self.device, self.family = pipe, device, family_named(type(pipe).__name__)
+        self.adapter = ADAPTERS[self.family.name]
+        side = pipe.transformer.config.get("sample_size") or 128
+        self.size: int = size or pipe.vae.config.get("sample_size") or side * pipe.vae_scale_factor
+        patch = 2 if self.family.name != "Sana" else pipe.transformer.config.patch_size
+        if self.size % (pipe.vae_scale_factor * patch) or self.size <= 0:
+            raise ValueError(f"the resolution must be a multiple of {pipe.vae_scale_factor * patch}, got {self.size}")
+        limit = getattr(getattr(pipe, self.adapter.tokenizer), "model_max_length", math.inf)
+        self.text_length: int = text_length or int(min(call_default(pipe, "max_sequence_length"), limit))
+        for model in pipe.components.values():
+            if isinstance(model, nn.Module):
+                model.requires_grad_(False)
+
+    def components(self, *prefixes: str) -> dict[str, Any]:
+        return {name: part for name, part in sorted(self.pipe.components.items()) if name.startswith(prefixes) and part}
+
+    def batch_for(self, at_512: int, most: int) -> int:
+        """A batch size that takes the memory at this resolution that `at_512` samples take at 512x512."""
+        return max(1, min(at_512 * 512**2 // self.size**2, most))
+
+    def shift(self) -> float:
+        """The shift of the pipeline's own time grid at this resolution."""
+        config = self.pipe.scheduler.config
+        if not config.get("use_dynamic_shifting"):
+            return float(config.get("shift") or config.get("flow_shift") or 1)
+        names = "base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"
+        mu = calculate_shift((self.size // self.pipe.vae_scale_factor // 2) ** 2, *(config[name] for name in names))
+        return float(mu if config.get("time_shift_type") == "linear" else math.exp(mu))
+
+    @torch.no_grad()
+    def encode_prompts(self, texts: list[str], negative: bool = False) -> Prompt:
+        return self.adapter.prompt(self.pipe, texts, self.text_length, negative)
+
+    def drop_text_encoders(self) -> None:
+        self.pipe.register_modules(**dict.fromkeys(self.components("text_encoder")))
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _normalisation(self, like: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """The VAE's latents are `ours * spread + centre`."""
+        config = self.pipe.vae.config
+        if self.family.name == "Qwen-Image":
+            return like.new_tensor(config.latents_std)[:, None, None], like.new_tensor(config.latents_mean)[
+                :, None, None
+            ]
+        return 1 / config.scaling_factor, config.get("shift_factor") or 0.0
+
+    @torch.no_grad()
+    def encode_images(self, images: Tensor) -> Tensor:
+        """[B, 3, H, W] in [0, 1] -> the latents at the mode of the VAE's posterior."""
+        vae, video = self.pipe.vae, self.family.name == "Qwen-Image"
+        pixels = (2 * images - 1).to(self.device, vae.dtype)
+        encoded = vae.encode(pixels[:, :, None] if video else pixels)[0]
+        latents = (encoded if isinstance(encoded, Tensor) else encoded.mode()).float()
+        spread, centre = self._normalisation(latents)
+        return ((latents.squeeze(2) if video else latents) - centre) / spread
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Images in [0, 1], with a gradient."""
+        vae, video = self.pipe.vae, self.family.name == "Qwen-Image"
+        spread, centre = self._normalisation(latents)
+        raw = (latents * spread + centre).to(vae.dtype)
+        pixels = vae.decode(raw[:, :, None] if video else raw, return_dict=False)[0]
+        return ((pixels.squeeze(2) if video else pixels).float() / 2 + 0.5).clamp(0, 1)
+
+    def velocity(self, x: Tensor, s: Tensor, cond: Prompt) -> Tensor:
+        """The denoiser in the paper's convention."""
+        model, parts = self.pipe.transformer, []
+        prompt = {name: value.to(model.dtype) if value.is_floating_point() else value for name, value in cond.items()}
+        if "mask" in prompt:  # padding costs attention and changes nothing
+            longest = int(prompt["mask"].sum(1).max())
+            prompt |= {name: prompt[name][:, :longest] for name in ("tokens", "mask")}
+        step = self.batch_for(ROWS_AT_512, 512)
+        for first in range(0, len(x), step):
+            rows = slice(first, first + step)
+            output = self.adapter.denoise(
+                self.pipe, x[rows].to(model.dtype), 1 - s[rows], {name: value[rows] for name, value in prompt.items()}
+            )
+            parts.append(-self.family.velocity(output, model.config))
+        return torch.cat(parts)
+
+    def flow_options(self) -> dict[str, Any]:
+        """What `fg.train` and `fg.sample` need besides `velocity` to treat latents as the pipeline does."""
+        adjust = self.family.adjust
+        packed = adjust and (lambda guided, v_cond: unpack(adjust(pack(guided), pack(v_cond)), guided))
+        return {"embed": embed, "adjust": packed}
+
+
+def load_backbone(model: str, options: ModelOptions, largest_default: int | None = None) -> Backbone:
+    """`largest_default` caps the resolution where `options` sets none."""
+    device = default_device()
+    pipe = load_pipeline(model, device, options.dtype)
+    native = Backbone(pipe, device).size
+    return Backbone(
+        pipe, device, options.resolution or min(native, largest_default or native), options.max_sequence_length
+    )
