@@ -4,6 +4,12 @@ import importlib.util
 
 EXTRAS = {
     "demo": {"sklearn": "scikit-learn", "matplotlib": "matplotlib"},
+    "data": {"PIL": "pillow", "pyarrow": "pyarrow", "bs4": "beautifulsoup4", "matplotlib": "matplotlib"},
+    "pipelines": {"diffusers": "diffusers", "transformers": "transformers", "einops": "einops"},
+    "clip": {"open_clip": "open_clip_torch"},
+    "statistics": {"scipy": "scipy"},
+    "transformers": {"transformers": "transformers"},
+    "fid": {"torchmetrics": "torchmetrics", "torch_fidelity": "torch-fidelity"},
 }
 
 

@@ -6,6 +6,10 @@ from typing import Any
 import click
 
 from fastguide.cli.demo import demo
+from fastguide.cli.evaluate import evaluate
+from fastguide.cli.sample import sample
+from fastguide.cli.score import score
+from fastguide.cli.train import train
 
 EXPECTED_ERRORS = (ValueError, TypeError, OSError, FloatingPointError, ModuleNotFoundError)
 
@@ -20,6 +24,6 @@ class Commands(click.Group):
             raise click.ClickException(" ".join(str(error).split())) from error
 
 
-@click.group(cls=Commands, commands=[demo], context_settings={"show_default": True})
+@click.group(cls=Commands, commands=[demo, train, sample, score, evaluate], context_settings={"show_default": True})
 def main() -> None:
     """Fast classifier-free guidance, and schedules that learn how much of it to use."""

@@ -54,3 +54,19 @@ def plot_grid(rows: Mapping[str, Sequence[Tensor] | Tensor], columns: Sequence[s
     for panel, name in zip(panels[0], columns, strict=True):
         panel.set_title(_label(name, 20), fontsize=7, **PLAIN)
     save(figure, path)
+
+
+def plot_trade_off(
+    panels: Mapping[str, Mapping[str, Sequence[tuple[float, float]]]], x: str, y: str, path: Path, log: bool = False
+) -> None:
+    """Alignment against distance: a panel for each title, and in it a line of points for each name."""
+    figure = Figure((3 + 4 * len(panels), 4), layout="constrained")
+    lines: dict[str, Any] = {}
+    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for name, points in curves.items():
+            index = list(lines).index(name) if name in lines else len(lines)
+            style = {"color": f"C{index % 10}", "marker": "osD^v<>"[index // 10 % 7], "markersize": 4}
+            (lines[name],) = axes.plot(*zip(*points, strict=True), **style)
+        axes.set(xlabel=x, ylabel=y, yscale="log" if log else "linear", title=title)
+    _legend(figure, list(lines.values()), list(lines))
+    save(figure, path)

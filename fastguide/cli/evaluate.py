@@ -1,0 +1,62 @@
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fastguide.cli.declared import build, options_of
+from fastguide.cli.sample import SCHEDULE_HELP
+from fastguide.evaluation.catalogue import METRICS, MetricWeights, parse_metrics
+from fastguide.evaluation.sweeps import SWEEPS
+from fastguide.extras import require
+from fastguide.files import prepare_folder
+from fastguide.pipelines.options import PAPER_NEGATIVE, ModelOptions
+
+
+@click.command("eval")
+@click.argument("model")
+@click.argument("data", type=Path)
+@click.option(
+    "--schedule", "notations", multiple=True, help=f"{SCHEDULE_HELP} FOLDER@0.8 sets a strength. May be repeated."
+)
+@click.option(
+    "--sweep", "sweeps", multiple=True, default=["table1"], type=click.Choice(list(SWEEPS)), help="Hand-set schedules."
+)
+@click.option("--baseline", help="The schedule that differences are taken from.  [default: the first]")
+@click.option("--metrics", default="clip,dinov2", help=f"Among {', '.join(METRICS)}, with commas between.")
+@click.option("--samples", default=1000, type=click.IntRange(3), help="How many of DATA's first samples to use.")
+@click.option("--negative-prompt", default=PAPER_NEGATIVE, help="For every schedule.")
+@click.option("--steps", type=click.IntRange(1), help="[default: the pipeline's]")
+@click.option("--seed", default=0, type=click.IntRange(0))
+@click.option("--batch-size", default=8, type=click.IntRange(1))
+@click.option("--out", type=Path, default="runs/eval", help="Running again with the same folder resumes.")
+@options_of(ModelOptions, MetricWeights)
+def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
+    """Compare schedules on the pipeline MODEL, with the captions and real images of DATA."""
+    names = parse_metrics(values["metrics"])
+    require("data", "pipelines", "statistics")
+    from fastguide.data.sources import survey
+    from fastguide.evaluation.comparison import Comparison, Protocol
+    from fastguide.evaluation.metrics import load_metrics
+    from fastguide.evaluation.report import markdown, write_report
+    from fastguide.pipelines.backbone import load_backbone
+    from fastguide.schedules.notation import parse_schedule
+    from fastguide.training import processes
+    from fastguide.training.run_folder import lock_folder
+
+    swept = [notation for sweep in values["sweeps"] for notation in SWEEPS[sweep]]
+    schedules = {text: parse_schedule(text) for text in (values["baseline"], *swept, *values["notations"]) if text}
+    if not schedules:
+        raise ValueError("there is nothing to compare: give a --schedule or a --sweep")
+    device, weights = processes.default_device(), dataclasses.asdict(build(MetricWeights, values))
+    prepare_folder(out)
+    with lock_folder(out) if processes.rank() == 0 else contextlib.nullcontext():
+        shared = {name: values[name] for name in ("seed", "batch_size", "steps", "negative_prompt")}
+        protocol = Protocol(data, survey(data, values["samples"]), weights=weights, **shared)
+        metrics = load_metrics(names, weights, device)
+        comparison = Comparison(load_backbone(model, build(ModelOptions, values)), metrics, protocol, out)
+        if rows := comparison.run(schedules):
+            facts = {"model": model, "resolution": comparison.backbone.size} | dataclasses.asdict(protocol)
+            write_report(rows, rows[0], comparison.shown_prompts(), facts, out)
+            click.echo(f"{markdown(rows, rows[0])}The tables and pictures are in {out}.")

@@ -1,0 +1,52 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fastguide.cli.declared import build, options_of
+from fastguide.extras import require
+from fastguide.files import prepare_folder
+from fastguide.pipelines.options import ModelOptions
+
+SCHEDULE_HELP = (
+    "A weight omega, interval:OMEGA,START,STOP, clamp-linear:OMEGA,FLOOR, or a saved schedule's folder or Hub id."
+)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--prompt", "prompts", multiple=True, help="May be repeated.")
+@click.option("--prompts", "prompt_file", type=Path, help="A file of lines, or a table with a prompt column.")
+@click.option("--schedule", "notation", default="4", help=SCHEDULE_HELP)
+@click.option("--strength", type=float, help="A rollout schedule's dial, from 0 (closest to the data) to 1.")
+@click.option("--negative-prompt", help="[default: the schedule's own, or else the pipeline's]")
+@click.option("--out", type=Path, default="runs/samples")
+@click.option("--images", default=1, type=click.IntRange(1, 100_000), help="For each prompt.")
+@click.option("--steps", type=click.IntRange(1), help="[default: the pipeline's]")
+@click.option("--seed", default=0, type=click.IntRange(0), help="Of the first image. The next has the next seed.")
+@click.option("--batch-size", default=4, type=click.IntRange(1))
+@options_of(ModelOptions)
+def sample(
+    model: str, prompts: tuple[str, ...], prompt_file: Path | None, notation: str, out: Path, **values: Any
+) -> None:
+    """Images from the diffusers pipeline MODEL under any schedule, and a plot of the weights used."""
+    require("data", "pipelines")
+    from fastguide.data.tables import read_prompts
+    from fastguide.pipelines.backbone import load_backbone
+    from fastguide.pipelines.generation import write_samples
+    from fastguide.schedules.notation import parse_schedule
+
+    texts = [*prompts, *(read_prompts(prompt_file) if prompt_file else ())]
+    if not texts:
+        raise ValueError("give a prompt with --prompt, or a file of them with --prompts")
+    schedule = parse_schedule(notation)
+    if values["strength"] is not None:
+        schedule = schedule.at_strength(values["strength"])
+    prepare_folder(out)
+    if any(out.glob("*.png")) or (out / "metadata.jsonl").exists():
+        raise FileExistsError(f"{out} already holds images: choose another --out")
+    backbone = load_backbone(model, build(ModelOptions, values))
+    texts = [text for text in texts for _ in range(values["images"])]
+    options = {"num_inference_steps": values["steps"], "negative_prompt": values["negative_prompt"]}
+    write_samples(backbone, schedule, texts, out, values["seed"], values["batch_size"], **options)
+    click.echo(f"{len(texts)} images and omega.png are in {out}.")

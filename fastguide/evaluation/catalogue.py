@@ -1,0 +1,44 @@
+"""The metrics' names, and where their weights come from. This module imports no torch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fastguide.extras import require
+from fastguide.training.settings import Checked, setting
+
+DEFAULT_CLIP = "ViT-B-32-quickgelu:openai"
+
+
+class Entry(NamedTuple):
+    extra: str
+    frechet: bool = False  # a distance to real images, where lower is better; the others are means of scores
+
+
+METRICS = {
+    "fid": Entry("fid", frechet=True),
+    "dinov2": Entry("transformers", frechet=True),
+    "clip": Entry("clip"),
+    "aesthetic": Entry("clip"),
+    "hpsv2": Entry("clip"),
+    "pickscore": Entry("transformers"),
+}
+
+
+@dataclass(frozen=True)
+class MetricWeights(Checked):
+    clip: str = setting(DEFAULT_CLIP, "open_clip model, as ARCHITECTURE:TAG or ARCHITECTURE:FILE.")
+    fid: str = setting("", "File or folder of torch-fidelity's Inception; by default it downloads its own.")
+    dinov2: str = setting("facebook/dinov2-small", "Hub id or folder.")
+    aesthetic: str = setting("camenduru/improved-aesthetic-predictor", "Hub id, folder or file of LAION's head.")
+    aesthetic_clip: str = setting("ViT-L-14-quickgelu:openai", "The CLIP that the head reads.")
+    hpsv2: str = setting("ViT-H-14:xswu/HPSv2", "ARCHITECTURE, a colon, and a Hub id, folder or file.")
+    pickscore: str = setting("yuvalkirstain/PickScore_v1", "Hub id or folder.")
+    pickscore_processor: str = setting("laion/CLIP-ViT-H-14-laion2B-s32B-b79K", "Used unless that folder has its own.")
+
+
+def parse_metrics(text: str) -> list[str]:
+    names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+    if not names or not set(names) <= METRICS.keys():
+        raise ValueError(f"the metrics must be among {', '.join(METRICS)}, got {text!r}")
+    require(*(METRICS[name].extra for name in names))
+    return names
