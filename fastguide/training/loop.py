@@ -131,8 +131,6 @@ def train(
         trainer.average.provenance = trainer.best.provenance = provenance
         if state:
             trainer.load_state(state)
-        elif folder and first:
-            folder.save(0, trainer.state())
 
         steps = range(done, settings.steps)
         data = batches.random_batches(dataset, trainer.objective.batches * settings.batch_size, seed, steps, device)

@@ -62,7 +62,7 @@ class OneStepObjective(Objective):
             self.schedule.net.power_iteration()
         omega = batch["omega"] = self.omega(batch)
         batch["reward"] = batch["reward_slope"] = torch.zeros_like(omega)
-        if self.task.reward is not None and settings.reward_weight > 0:
+        if self.task.reward is not None and settings.reward_weight > 0 and step >= self.first_schedule_step():
             # The reward depends on the network through one number a sample. Taking that derivative here keeps
             # the user's reward, which may not compile or fit in memory whole, out of the update.
             x1 = self.step_to(1.0, batch, omega)  # Eq. 18

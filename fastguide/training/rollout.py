@@ -28,7 +28,7 @@ MAX_REFERENCE_ELEMENTS = 1 << 28  # 1 GiB, which is 1,024 raw latents of 16x128x
 # eta rises by this factor over the dial. Rewards saturate, so equal gains take equal ratios.
 ETA_RANGE = 30.0
 # eta at strength 1, where 1 is the average trade of distance for reward that constant guidance makes.
-FIRST_ETA, ETA_LIMITS = 4.0, (0.25, 256.0)
+FIRST_ETA, ETA_LIMITS = 4.0, (1.0, 256.0)
 STEERING = 0.15
 
 

@@ -15,6 +15,7 @@ from fastguide.training.objective import Tensors
 FORMAT_VERSION = 1
 CHECKPOINT_FILE = "checkpoint.safetensors"
 METRICS_FILE = "metrics.jsonl"
+FREE_ON_RESUME = ("reward_batch_size",)  # so that a run that ran out of memory can go on
 
 
 def lock_folder(folder: Path) -> FileLock:
@@ -39,6 +40,7 @@ def refuse_existing_run(folder: Path, resume: bool) -> None:
 class RunFolder:
     def __init__(self, path: StrPath, identity: dict[str, Any]) -> None:
         """`identity` is all that decides the run's result. A checkpoint resumes only under the same."""
+        identity = {name: value for name, value in identity.items() if name not in FREE_ON_RESUME}
         self.path, self.identity = Path(path), json.loads(json.dumps(identity))
         self.lock: FileLock | None = None
 

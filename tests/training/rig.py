@@ -14,7 +14,12 @@ PROBLEM = Gaussians()
 def make(name, compile=False, device="cpu", reward=PROBLEM.reward, features=None, **changes):
     flow, device = Flow(PROBLEM.velocity, PROBLEM.negative), torch.device(device)
     task = make_task(flow, PROBLEM.dataset, device, reward=reward, features=features, compile=compile, backend="auto")
-    objective = make_objective(name, task, make_settings(name, **{"batch_size": 8} | changes), seed=0)
+    objective = make_objective(
+        name,
+        task,
+        make_settings(name, **{"batch_size": 8} | ({"head_start": 0.0} if name == "gan" else {}) | changes),
+        seed=0,
+    )
     generator = torch.Generator().manual_seed(0)
     for weights in objective.schedule.parameters():  # a new network's head is zero, which would hide most gradients
         weights.detach().add_(0.02 * torch.randn(weights.shape, generator=generator).to(device))
