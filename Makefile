@@ -1,7 +1,7 @@
 .PHONY: demo test lint bench gpu-check
 BIN := .venv/bin
 
-demo: .venv/demo.installed
+demo: .venv/all.installed
 	$(BIN)/fastguide demo --out runs/demo
 
 test: .venv/dev.installed

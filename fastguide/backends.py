@@ -26,7 +26,6 @@ def _launchers() -> ModuleType:
     return _launch
 
 
-@torch.compiler.assume_constant_result
 def _interpreting() -> bool:
     import triton
 
@@ -42,7 +41,7 @@ def uses_kernels(backend: str, x: Tensor) -> bool:
         raise ValueError(f'backend must be "auto", "triton" or "torch", got {backend!r}')
     if not HAS_TRITON:
         raise ValueError('backend="triton" needs Triton: pip install triton, or pass backend="auto"')
-    if not (x.is_cuda or (x.is_cpu and _interpreting())):
+    if not (x.is_cuda or (x.is_cpu and (is_compiling() or _interpreting()))):
         raise ValueError(
             f'backend="triton" got tensors on {x.device}: move them to a GPU, pass backend="auto", '
             "or set TRITON_INTERPRET=1 before Triton is imported"

@@ -4,19 +4,21 @@ import click
 
 from fastguide.extras import require
 from fastguide.files import prepare_folder
+from fastguide.training.settings import DEFAULT_OBJECTIVE, OBJECTIVES
 
 
 @click.command()
 @click.option("--out", type=Path, default="runs/demo", help="Folder for the schedule and the pictures.")
 @click.option("--compile", is_flag=True, help="Compile the training step.")
-def demo(out: Path, compile: bool) -> None:
+@click.option("--objective", type=click.Choice(list(OBJECTIVES)), default=DEFAULT_OBJECTIVE)
+def demo(out: Path, compile: bool, objective: str) -> None:
     """The whole method on scikit-learn's digits, with no download."""
     require("demo")
     prepare_folder(out)
     from fastguide.demo.digits import check_replaceable, digits_testbed, run_demo
 
     check_replaceable(out)
-    verdicts = run_demo(digits_testbed(), out, compile=compile)
+    verdicts = run_demo(digits_testbed(), out, compile=compile, objective=objective)
     click.echo(f"\n{'schedule':<28}{'accuracy':>10}{'distance':>10}{'backbone rows':>15}")
     for name, (accuracy, distance, rows) in verdicts.items():
         click.echo(f"{name:<28}{accuracy:>10.1%}{distance:>10.3f}{rows:>15.0%}")

@@ -21,9 +21,7 @@ def _defaults(name: str) -> str:
 @click.argument("model")
 @click.argument("data", type=Path)
 @click.option("--out", type=Path, default="runs/train", help="Folder for the schedule, checkpoint, log and pictures.")
-@click.option(
-    "--objective", type=click.Choice(list(OBJECTIVES)), help=f"[default: {DEFAULT_OBJECTIVE}; gan with a preset]"
-)
+@click.option("--objective", type=click.Choice(list(OBJECTIVES)), default=DEFAULT_OBJECTIVE)
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="A column of the paper's table 16.")
 @click.option("--compile", is_flag=True, help="Compile the training step.")
 @click.option("--cuda-graph", is_flag=True, help="Replay each update as a CUDA graph.")
@@ -34,7 +32,7 @@ def _defaults(name: str) -> str:
 )
 @options_of(ModelOptions, TrainOptions)
 @options_of(*KINDS, defaults=_defaults)
-def train(model: str, data: Path, out: Path, objective: str | None, preset: str | None, **values: Any) -> None:
+def train(model: str, data: Path, out: Path, objective: str, preset: str | None, **values: Any) -> None:
     """Learn a schedule for the diffusers pipeline MODEL from the captioned images in DATA."""
     require("data", "pipelines", "clip")
     from fastguide.pipelines.training import train_pipeline
@@ -46,7 +44,7 @@ def train(model: str, data: Path, out: Path, objective: str | None, preset: str 
         out,
         build(ModelOptions, values),
         build(TrainOptions, values),
-        objective or ("gan" if preset else DEFAULT_OBJECTIVE),
+        objective,
         preset,
         given(values, *KINDS),
         **{name: values[name] for name in ("trackers", "resume", "compile", "cuda_graph", "seed")},

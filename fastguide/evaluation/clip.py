@@ -15,6 +15,12 @@ from fastguide.evaluation.weights import loading
 REMEMBERED_CAPTIONS = 4096
 
 
+def _in_8_bits(images: Tensor) -> Tensor:
+    """Rounds the values, and lets the gradient through."""
+    images = images.clamp(0, 1)
+    return images + ((255 * images).round() / 255 - images).detach()
+
+
 class Clip:
     def __init__(self, name: str, device: torch.device, **preprocessing: Any) -> None:
         """`name` is ARCHITECTURE:TAG or ARCHITECTURE:FILE."""
@@ -65,7 +71,10 @@ class Clip:
         """The same for square [B, 3, H, H] images in [0, 1], with a gradient."""
         config = open_clip.get_model_preprocess_cfg(self.model)
         mean, std = (images.new_tensor(config[name])[:, None, None] for name in ("mean", "std"))
-        resized = F.interpolate(images, config["size"], mode="bicubic", antialias=True).clamp(0, 1)
+        # As Pillow does it: width, then height, in 8 bits each time. CLIP's score moves by 0.01 without the rounding.
+        resized, (height, width) = _in_8_bits(images), config["size"]
+        for size in ((images.shape[2], width), (height, width)):
+            resized = _in_8_bits(F.interpolate(resized, size, mode="bicubic", antialias=True))
         with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
             embeddings = self.model.encode_image((resized - mean) / std)
         return F.normalize(embeddings.float())

@@ -64,7 +64,7 @@ def train(
     embed: Embed | None = None,
     adjust: Adjust | None = None,
     held_out: Any = None,
-    objective: str | None = None,
+    objective: str = DEFAULT_OBJECTIVE,
     preset: str | None = None,
     compile: bool = False,
     cuda_graph: bool = False,
@@ -89,7 +89,7 @@ def train(
         embed: Gives the [B, E] embedding of a batch of conds, if that is not the cond itself.
         adjust: `adjust(guided, v_cond)`, for a model that changes its guided velocity, as Qwen-Image does.
         held_out: A dataset. The paper's objectives then return the checkpoint with the best mean reward on it.
-        objective: One of `settings.OBJECTIVES`. A preset implies "gan".
+        objective: "gan" (the paper), "mmd-sc", "mmd-mc" or "rollout" (ours).
         preset: "paper" or "paper-xs", the two columns of table 16.
         compile: Compile the losses, R1 included, with `torch.compile`.
         cuda_graph: Replay each update, optimisers included, as a CUDA graph.
@@ -103,7 +103,6 @@ def train(
     Raises:
         TrainingDiverged: On a NaN or an infinity. It names the source, and carries the last good schedule.
     """
-    objective = objective or ("gan" if preset else DEFAULT_OBJECTIVE)
     settings = make_settings(objective, preset, **changes)
     device = processes.join(_default_device(velocity, negative) if device is None else torch.device(device))
     if cuda_graph and device.type != "cuda":

@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 import fastguide as fg
+from fastguide.evaluation.metrics import LOADERS
+from tests.cli.two_processes import MEASURED, STAND_INS, launch
 
 
 def test_an_image_depends_on_its_seed_and_not_on_its_batch(folders, run, tmp_path):
@@ -36,20 +38,9 @@ def test_sample_refusals(options, message, folders, run, tmp_path):
 @pytest.fixture
 def plain_metrics(monkeypatch):
     """Stand-ins that cost nothing. The real ones are tested in tests/evaluation. Returns the images measured."""
-    import torch
-
-    from fastguide.data.images import as_bytes
-    from fastguide.evaluation.metrics import LOADERS
-
-    measured = []
-
-    def colours(images, captions):
-        measured.extend(images)
-        return as_bytes(images).mean((2, 3), dtype=torch.float32) / 255
-
-    monkeypatch.setitem(LOADERS, "dinov2", lambda *_: colours)
-    monkeypatch.setitem(LOADERS, "clip", lambda *_: lambda *batch: colours(*batch)[:, 0])
-    return measured
+    for name, loader in STAND_INS.items():
+        monkeypatch.setitem(LOADERS, name, loader)
+    return MEASURED
 
 
 def test_eval_pairs_its_schedules_and_resumes(folders, run, tmp_path, plain_metrics, monkeypatch):
@@ -82,6 +73,14 @@ def test_eval_pairs_its_schedules_and_resumes(folders, run, tmp_path, plain_metr
     assert json.loads((tmp_path / "out/results.json").read_text())["rows"] == rows
     run(*arguments, "--seed", 50)
     assert len(plain_metrics) == 4 * 12 * 2  # the four distinct schedules again, and not the real images
+
+
+def test_eval_in_two_processes_gives_the_same_table(folders, run, tmp_path, plain_metrics):
+    arguments = ["eval", folders / "flux", folders / "data", "--samples", 12, "--batch-size", 4, "--steps", 2, "--out"]
+    run(*arguments, tmp_path / "one")
+    launch(tmp_path, *arguments, tmp_path / "two")
+    one, two = (json.loads((tmp_path / name / "results.json").read_text())["rows"] for name in ("one", "two"))
+    assert [row | {"seconds": 0} for row in two] == [pytest.approx(row | {"seconds": 0}, abs=1e-5) for row in one]
 
 
 def test_missing_weights_fail_before_sampling(folders, run, tmp_path):

@@ -1,17 +1,15 @@
 import json
-import os
 import signal
-import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
 import fastguide as fg
+from tests.cli.two_processes import launch
 
 
 def command(folders, out, family="flux", *more):
@@ -96,15 +94,10 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(folders, run, tm
     assert log.read_text() == (tmp_path / "b/metrics.jsonl").read_text()
 
 
-def test_two_processes_see_different_data_and_end_with_equal_weights(folders, tmp_path):
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        launcher += ["--main_process_port", str(probe.getsockname()[1]), "-m", "tests.cli.two_processes", str(tmp_path)]
-    arguments = command(folders, tmp_path / "run", "flux", "--cache", tmp_path / "cache")
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    subprocess.run(
-        [*launcher, *map(str, arguments)], check=True, env=environment, timeout=300, cwd=Path(__file__).parents[2]
+@pytest.mark.parametrize("objective", [["gan"], ["rollout", "--probe-size", 8]], ids=["gan", "rollout"])
+def test_two_processes_see_different_data_and_end_with_equal_weights(objective, folders, tmp_path):
+    launch(
+        tmp_path, *command(folders, tmp_path / "run", "flux", "--cache", tmp_path / "cache", "--objective", *objective)
     )
     first, second = (safetensors.torch.load_file(tmp_path / f"rank{rank}.safetensors") for rank in range(2))
     assert not torch.equal(first.pop("latents"), second.pop("latents"))

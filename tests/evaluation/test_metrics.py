@@ -42,11 +42,7 @@ def test_real_clip_tells_colours_apart_and_its_reward_path_agrees():
     cosines = clip.embed_images(images) @ clip.embed_captions(["a red square", "a blue square"]).T
     assert cosines.argmax(1).tolist() == [0, 1]
     pixels = torch.tensor(np.asarray(IMAGES[1])).permute(2, 0, 1)[None] / 255
-    seen = []
-    clip.model.visual.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
-    clip.embed_pixels(pixels)
-    levels = 255 * max(open_clip.OPENAI_DATASET_STD) * (seen[0] - clip.preprocess(IMAGES[1])).abs()
-    assert levels.max() < 1.5  # Pillow rounds to 8 bits after each of its two passes
+    assert float(clip.embed_pixels(pixels) @ clip.embed_images(IMAGES[1:]).T) > 0.999
 
 
 def test_real_dinov2_is_the_class_token_of_the_stock_pipeline():

@@ -102,6 +102,19 @@ def test_image_to_image_starts_part_way(pipe, family, variant):
     assert_same(result, call(pipe, **options, **stock_scale(family, 2.0)))
 
 
+@pytest.mark.parametrize("family", ["wan"])
+@pytest.mark.parametrize("source", ["image", "video"])
+def test_wan_from_an_image_or_a_video(pipe, source):
+    parts = {name: part for name, part in pipe.components.items() if part is not None}
+    if source == "image":
+        parts["transformer"] = type(pipe.transformer).from_config(dict(pipe.transformer.config) | {"in_channels": 12})
+        pipe, options = d.WanImageToVideoPipeline(**parts), {"image": tiny.picture(0), "num_frames": 5}
+    else:
+        pipe, options = d.WanVideoToVideoPipeline(**parts), {"video": [tiny.picture(0)] * 5, "strength": 0.5}
+    options |= {"prompts": ["a red cat"], "num_inference_steps": 6}
+    assert_same(guided(pipe, fg.Interval(2.0, 0, 1), **options), call(pipe, **options, guidance_scale=3.0))
+
+
 @pytest.mark.parametrize(
     ("family", "scheduler"),
     [

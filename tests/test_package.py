@@ -1,0 +1,56 @@
+"""The package as a whole: its documented examples, and what it needs at import."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fastguide.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.name}-{i}": code
+    for page in PAGES
+    for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_python_examples_run(name):
+    exec(EXAMPLES[name], names := {})
+    assert names["x_next" if "x_next" in names else "x"].isfinite().all()
+
+
+def test_documented_commands_parse():
+    text = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
+    lines = re.findall(r"^fastguide (.*)", text, re.M)
+    assert len(lines) > 10
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        main.commands[name].make_context(name, arguments)
+
+
+def test_a_step_needs_neither_triton_nor_any_optional_package():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["triton", "diffusers", "matplotlib", "accelerate", "click", "PIL"]))
+import torch, fastguide as fg
+x = torch.ones(2, 3)
+assert fg.guided_euler_step(x, x, 0 * x, omega=fg.Constant(1), s=0, t=0.5).mean() == 2
+assert "torch._dynamo" not in sys.modules  # which takes seconds to import
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_the_first_use_may_be_inside_torch_compile():
+    code = """
+import torch, fastguide as fg
+step = lambda x: fg.guided_euler_step(x, x, 0 * x, omega=1.0, s=0.0, t=0.5, backend="triton")
+x = torch.ones(2, 3, device="cuda" if torch.cuda.is_available() else "cpu")
+assert torch.compile(step, fullgraph=True, backend="aot_eager")(x).mean() == 2
+"""
+    pytest.importorskip("triton")
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
