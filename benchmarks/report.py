@@ -86,7 +86,7 @@ def page(run):
         for case, rows in sorted(cases.items()):
             ours = rows.get("fastguide")
             cells = [case, *(cell(rows.get(name), ours) for name in candidates)]
-            cells += [f"{ours['moved_bytes'] / ours['wall_us'] / 1e3:,.1f}" if ours else ""] * streams
+            cells += [f"{ours['moved_bytes'] / ours['wall_us'] / 1e3:,.1f}"] if ours and streams else []
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
