@@ -27,7 +27,7 @@ def test_python_examples_run(name):
 
 def test_documented_commands_parse():
     text = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
-    lines = re.findall(r"^fastguide (.*)", text, re.M)
+    lines = re.findall(r"^fastguide (.*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M)
     assert len(lines) > 10
     for name, *arguments in (shlex.split(line, comments=True) for line in lines):
         main.commands[name].make_context(name, arguments)

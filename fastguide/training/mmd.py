@@ -20,7 +20,7 @@ class MarginalConsistency(OneStepObjective):
         self.compiled_loss = task.compiled(self.loss)
 
     def group_size(self) -> int:
-        return self.settings.particles
+        return min(self.settings.particles, self.settings.batch_size)
 
     def loss(self, batch: Tensors) -> Tensor:
         omega = self.omega(batch)

@@ -82,7 +82,7 @@ class MmdSettings(OneStepSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.batch_size % self.particles:
+        if self.batch_size % min(self.particles, self.batch_size):
             raise ValueError(f"batch_size must be a multiple of particles ({self.particles}), got {self.batch_size}")
 
 
