@@ -47,7 +47,7 @@ def test_guide(model, work, candidate, measure):
         work=work,
         case=model,
         candidate=candidate,
-        rounds=9 if model == family else 3,
+        rounds=9,
     )
 
 
