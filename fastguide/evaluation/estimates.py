@@ -69,9 +69,9 @@ def mean_estimate(sums: Sums) -> Estimate:
     return Estimate(float(values[0]), values[1:])
 
 
-def frechet_estimate(ours: Sums, real: Sums, interval: bool = True) -> Estimate:
+def frechet_estimate(ours: Sums, real: Sums) -> Estimate:
     if min(ours.count, real.count) < 3:
         raise ValueError("a Frechet distance needs at least 3 images on each side, and thousands to mean much")
-    groups = [None, *range(min(ours.groups(), real.groups()) if interval else 0)]
+    groups = [None, *range(min(ours.groups(), real.groups()))]
     values = torch.stack([frechet_distance(ours.moments(group), real.moments(group)) for group in groups])
     return Estimate(float(values[0]), values[1:])

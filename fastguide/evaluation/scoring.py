@@ -24,11 +24,10 @@ def distances_only(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     return {name: metric for name, metric in metrics.items() if metric.frechet}
 
 
-def estimates(sums: Mapping[str, Sums], real: Mapping[str, Sums], interval: bool = True) -> dict[str, Estimate]:
+def estimates(sums: Mapping[str, Sums], real: Mapping[str, Sums]) -> dict[str, Estimate]:
     """`real` holds the sums of the real images, for the metrics that are distances."""
     return {
-        name: frechet_estimate(ours, real[name], interval) if name in real else mean_estimate(ours)
-        for name, ours in sums.items()
+        name: frechet_estimate(ours, real[name]) if name in real else mean_estimate(ours) for name, ours in sums.items()
     }
 
 
