@@ -83,8 +83,9 @@ class Flow:
         assert self.adjust is not None
         return self.adjust(add_scaled(v_cond.float(), omega, v_cond.float() - v_uncond), v_cond)
 
-    def direction(self, v_cond: Tensor, v_uncond: Tensor, omega: Tensor) -> Tensor:
+    def direction(self, v_cond: Tensor, v_uncond: Tensor, omega: Callable[[], Tensor]) -> Tensor:
         """How the guided velocity moves with each sample's weight: delta, unless the model adjusts it."""
         if self.adjust is None:
             return v_cond.float() - v_uncond
-        return torch.func.jvp(lambda w: self.adjusted(v_cond, v_uncond, w), (omega,), (torch.ones_like(omega),))[1]
+        weight = omega()
+        return torch.func.jvp(lambda w: self.adjusted(v_cond, v_uncond, w), (weight,), (torch.ones_like(weight),))[1]

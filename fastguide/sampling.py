@@ -11,7 +11,7 @@ from fastguide.arguments import check_latent
 from fastguide.flow import Adjust, Cond, Embed, Flow, Velocity
 from fastguide.guidance import Guidance, guided_rows, guided_velocity, per_sample, resolve, weight_at
 from fastguide.rules import GuidanceRule
-from fastguide.step import Weight, guided_euler_step
+from fastguide.step import Weight, geometric_stats, guided_euler_step
 
 
 class Step(NamedTuple):
@@ -21,6 +21,7 @@ class Step(NamedTuple):
     v_cond: Tensor
     v_uncond: Tensor
     x_next: Tensor
+    stats: Tensor | None  # if asked for, on a step that guides any sample
 
 
 def time_grid(steps: int | Sequence[float], shift: float = 1.0) -> list[float]:
@@ -42,18 +43,24 @@ def trajectory(
     times: Sequence[float],
     rule: GuidanceRule | None = None,
     backend: str = "auto",
+    with_stats: bool = False,
 ) -> Iterator[Step]:
     spans = list(itertools.pairwise(times))
     for (s, t), rows in zip(spans, guided_rows(omega, spans, x), strict=True):
         v_cond, v_uncond = flow.both(x, x.new_full((len(x),), s, dtype=torch.float32), cond, rows)
+        latents, stats = (x, v_cond, v_uncond), None
+        options: dict[str, Any] = {"s": s, "t": t, "backend": backend}
         if rows is not None and not len(rows):
-            x_next = guided_euler_step(x, v_cond, v_cond, omega=0.0, s=s, t=t, backend=backend)
-        elif flow.adjust is None:
-            x_next = guided_euler_step(x, v_cond, v_uncond, omega=omega, s=s, t=t, rule=rule, backend=backend)
-        else:
-            guided = guided_velocity(x, v_cond, v_uncond, weight_at(omega, x, v_cond, v_uncond, (s, t)), rule)
+            x_next = guided_euler_step(*latents, omega=0.0, **options)
+        elif flow.adjust is not None:
+            guided = guided_velocity(*latents, weight_at(omega, *latents, (s, t)), rule)
             x_next = torch.add(x, flow.adjust(guided, v_cond), alpha=t - s)
-        yield Step(s, t, x, v_cond, v_uncond, x_next)
+            stats = geometric_stats(*latents, **options) if with_stats else None
+        elif with_stats:
+            x_next, stats = guided_euler_step(*latents, omega=omega, rule=rule, return_stats=True, **options)
+        else:
+            x_next = guided_euler_step(*latents, omega=omega, rule=rule, **options)
+        yield Step(s, t, *latents, x_next, stats)
         x = x_next
 
 

@@ -18,6 +18,8 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except KeyboardInterrupt as interrupt:
+            raise click.ClickException(": ".join(["interrupted", *interrupt.args])) from None
         except EXPECTED_ERRORS as error:
             if os.environ.get("FASTGUIDE_TRACEBACK"):
                 raise

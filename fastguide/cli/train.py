@@ -6,7 +6,7 @@ import click
 from fastguide.cli.declared import build, given, options_of
 from fastguide.extras import require
 from fastguide.pipelines.options import ModelOptions, TrainOptions
-from fastguide.training.settings import DEFAULT_OBJECTIVE, OBJECTIVES, PRESETS, make_settings
+from fastguide.training.settings import DEFAULT_OBJECTIVE, OBJECTIVES, PRESETS, choose_objective, make_settings
 
 KINDS = [kind for kind, _ in OBJECTIVES.values()]
 
@@ -21,7 +21,9 @@ def _defaults(name: str) -> str:
 @click.argument("model")
 @click.argument("data", type=Path)
 @click.option("--out", type=Path, default="runs/train", help="Folder for the schedule, checkpoint, log and pictures.")
-@click.option("--objective", type=click.Choice(list(OBJECTIVES)), default=DEFAULT_OBJECTIVE)
+@click.option(
+    "--objective", type=click.Choice(list(OBJECTIVES)), help=f"[default: {DEFAULT_OBJECTIVE}, or gan with a preset]"
+)
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="A column of the paper's table 16.")
 @click.option("--compile", is_flag=True, help="Compile the training step.")
 @click.option("--cuda-graph", is_flag=True, help="Replay each update as a CUDA graph.")
@@ -32,7 +34,7 @@ def _defaults(name: str) -> str:
 )
 @options_of(ModelOptions, TrainOptions)
 @options_of(*KINDS, defaults=_defaults)
-def train(model: str, data: Path, out: Path, objective: str, preset: str | None, **values: Any) -> None:
+def train(model: str, data: Path, out: Path, objective: str | None, preset: str | None, **values: Any) -> None:
     """Learn a schedule for the diffusers pipeline MODEL from the captioned images in DATA."""
     require("data", "pipelines", "clip")
     from fastguide.pipelines.training import train_pipeline
@@ -44,7 +46,7 @@ def train(model: str, data: Path, out: Path, objective: str, preset: str | None,
         out,
         build(ModelOptions, values),
         build(TrainOptions, values),
-        objective,
+        choose_objective(objective, preset),
         preset,
         given(values, *KINDS),
         **{name: values[name] for name in ("trackers", "resume", "compile", "cuda_graph", "seed")},
@@ -53,7 +55,7 @@ def train(model: str, data: Path, out: Path, objective: str, preset: str | None,
         return
     click.echo(f"The schedule is in {out}.")
     if comparison is None:
-        click.echo("It was NOT compared with constant guidance, which needs a reward and at least 4 held-out samples.")
+        click.echo("It was NOT compared with constant guidance, which needs 4 held-out samples and a reward.")
         return
     click.echo(f"\n{f'on {comparison.samples} held-out prompts':<28}{'reward':>10}{'distance':>12}")
     points = {f"constant {omega:g}": point for omega, point in comparison.constants.items()} | {

@@ -31,8 +31,13 @@ def _over_data(
     return [torch.cat(column).to(task.device) for column in zip(*(merged[n] for n in sorted(merged)), strict=True)]
 
 
-def real_features(task: Task, settings: Settings, limit: int | None = None) -> Tensor:
-    return _over_data(task, settings, limit, lambda _, x, cond: (features_of(task, x, settings.reward_batch_size),))[0]
+def real_data(task: Task, settings: Settings, limit: int | None = None) -> list[Tensor]:
+    """The [N, D] features of the task's latents, and the [N, E] embeddings of their conds."""
+
+    def work(_: int, latents: Tensor, cond: Cond) -> tuple[Tensor, ...]:
+        return features_of(task, latents, settings.reward_batch_size), task.flow.embedding(cond)
+
+    return _over_data(task, settings, limit, work)
 
 
 def outcomes(
@@ -86,7 +91,7 @@ class Comparison(NamedTuple):
 
 def compare_with_constant(task: Task, settings: Settings, schedule: Weight) -> Comparison:
     """On `task.dataset`, which training should not have seen."""
-    real = real_features(task, settings)
+    real, _ = real_data(task, settings)
 
     def point(omega: Weight) -> Point:
         rewards, features = outcomes(task, settings, omega)

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from fastguide.schedules import NetworkSchedule, Provenance
 from fastguide.training import batches, processes
 from fastguide.training.gan import Gan
 from fastguide.training.held_out import mean_reward
+from fastguide.training.interrupts import deferred_interrupt
 from fastguide.training.mmd import MarginalConsistency, SelfConsistency
 from fastguide.training.objective import Features, Objective, Reward, Task
 from fastguide.training.rollout import Rollout
 from fastguide.training.run_folder import RunFolder
-from fastguide.training.settings import DEFAULT_OBJECTIVE, Settings, make_settings
+from fastguide.training.settings import Settings, choose_objective, make_settings
 from fastguide.training.trainer import Trainer, TrainingDiverged
 
 IMPLEMENTATIONS: dict[str, type[Objective]] = {
@@ -53,6 +55,35 @@ def make_objective(name: str, task: Task, settings: Settings, seed: int) -> Obje
         return kind(task, settings, kind.new_schedule(task, settings))
 
 
+def _steps(
+    trainer: Trainer, done: int, judge: Task | None, folder: RunFolder | None, interrupted: threading.Event
+) -> Iterator[dict[str, float]]:
+    """Takes the remaining steps and keeps `folder` up to date. `judge` is the task on held-out data."""
+    objective, task, settings = trainer.objective, trainer.objective.task, trainer.objective.settings
+    steps, size = range(done, settings.steps), objective.batches * settings.batch_size
+    data = batches.random_batches(task.dataset, size, trainer.seed, steps, task.device)
+    for step, (latents, cond) in zip(steps, data, strict=True):
+        try:
+            figures = trainer.step(step, latents, cond)
+        except TrainingDiverged as error:
+            if folder:
+                error.schedule.save(folder.path)
+                error.args = (f"{error}; the last good schedule is in {folder.path}",)
+            raise
+        due = (step + 1) % settings.checkpoint_every == 0 or step + 1 == settings.steps
+        if due and judge and objective.selects_by_reward:
+            figures["held_out_reward"] = mean_reward(judge, settings, trainer.average)
+            trainer.offer(figures["held_out_reward"])
+        stop = any(processes.gather(interrupted.is_set()))
+        if folder:
+            folder.log(figures)
+            if due or stop:
+                folder.save(step + 1, trainer.state())
+        if stop:
+            raise KeyboardInterrupt(f"step {step + 1} is saved: go on with --resume")
+        yield figures
+
+
 @torch.enable_grad()
 def train(
     velocity: Velocity,
@@ -64,7 +95,7 @@ def train(
     embed: Embed | None = None,
     adjust: Adjust | None = None,
     held_out: Any = None,
-    objective: str = DEFAULT_OBJECTIVE,
+    objective: str | None = None,
     preset: str | None = None,
     compile: bool = False,
     cuda_graph: bool = False,
@@ -89,13 +120,14 @@ def train(
         embed: Gives the [B, E] embedding of a batch of conds, if that is not the cond itself.
         adjust: `adjust(guided, v_cond)`, for a model that changes its guided velocity, as Qwen-Image does.
         held_out: A dataset. The paper's objectives then return the checkpoint with the best mean reward on it.
-        objective: "gan" (the paper), "mmd-sc", "mmd-mc" or "rollout" (ours).
+        objective: "rollout" (ours, and the default), "gan" (the paper's, and a preset's), "mmd-sc" or "mmd-mc".
         preset: "paper" or "paper-xs", the two columns of table 16.
         compile: Compile the losses, R1 included, with `torch.compile`.
         cuda_graph: Replay each update, optimisers included, as a CUDA graph.
         device: Where to train. By default where `velocity` is, if it is a module, or else where `negative` is.
         backend: As in `guided_euler_step`.
         out, resume: A folder for checkpoints, the log and the schedule, and whether to go on with the run in it.
+            Ctrl-C finishes the step and saves it there.
         provenance: The backbone and negative prompt to record in the schedule.
         on_step: Called in the first process with each step's figures and the schedule so far.
         changes: Any field of the objective's settings, such as `steps=` or `lr=`.
@@ -103,6 +135,7 @@ def train(
     Raises:
         TrainingDiverged: On a NaN or an infinity. It names the source, and carries the last good schedule.
     """
+    objective = choose_objective(objective, preset)
     settings = make_settings(objective, preset, **changes)
     device = processes.join(_default_device(velocity, negative) if device is None else torch.device(device))
     if cuda_graph and device.type != "cuda":
@@ -122,7 +155,6 @@ def train(
     provenance = dataclasses.replace(provenance, latent_shape=list(task.latent_shape), training=record)
     facts = {name: value for name, value in dataclasses.asdict(provenance).items() if name != "training"}
     folder = None if out is None else RunFolder(out, record | facts | {"embedding_dim": task.embedding_dim})
-    first = processes.rank() == 0
 
     with contextlib.closing(folder) if folder else contextlib.nullcontext():
         done, state = processes.on_first(lambda: folder.open(resume)) if folder else (0, {})
@@ -130,32 +162,16 @@ def train(
         trainer.average.provenance = trainer.best.provenance = provenance
         if state:
             trainer.load_state(state)
-
-        steps = range(done, settings.steps)
-        data = batches.random_batches(dataset, trainer.objective.batches * settings.batch_size, seed, steps, device)
+        else:
+            trainer.start()
+        first = processes.rank() == 0
         bar = tqdm(desc=objective, total=settings.steps, initial=done, disable=not (progress and first), mininterval=1)
-        try:
-            for step, (latents, cond) in zip(steps, data, strict=True):
-                figures = trainer.step(step, latents, cond)
-                due = (step + 1) % settings.checkpoint_every == 0 or step + 1 == settings.steps
-                if due and judge and trainer.objective.selects_by_reward:
-                    figures["held_out_reward"] = mean_reward(judge, settings, trainer.average)
-                    trainer.offer(figures["held_out_reward"])
-                if folder and first:
-                    folder.log(figures)
-                    if due:
-                        folder.save(step + 1, trainer.state())
+        with bar, deferred_interrupt(folder is not None) as interrupted:
+            for figures in _steps(trainer, done, judge, folder if first else None, interrupted):
                 if on_step and first:
                     on_step(figures, trainer.average)
                 bar.set_postfix({name: figures[name] for name in ("omega", "reward")}, refresh=False)
                 bar.update()
-        except TrainingDiverged as error:
-            if folder and first:
-                error.schedule.save(folder.path)
-                error.args = (f"{error}; the last good schedule is in {folder.path}",)
-            raise
-        finally:
-            bar.close()
         if folder:
             processes.on_first(lambda: trainer.result().save(folder.path))
     return trainer.result()

@@ -64,6 +64,9 @@ class Objective(nn.Module):
     def new_schedule(cls, task: Task, settings: Any) -> NetworkSchedule:
         raise NotImplementedError
 
+    def calibrate(self) -> None:
+        """Measures what a new run needs to know first. A resumed run has it in its checkpoint."""
+
     def warmup(self, step: int) -> float:
         return min(1.0, (step + 1) / max(self.settings.warmup_steps, 1))
 

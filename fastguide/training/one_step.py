@@ -67,7 +67,7 @@ class OneStepObjective(Objective):
             # the user's reward, which may not compile or fit in memory whole, out of the update.
             x1 = self.step_to(1.0, batch, omega)  # Eq. 18
             batch["reward"], gradient = reward_and_gradient(self.task, x1, cond, settings.reward_batch_size)
-            batch["reward_slope"] = (1 - s) * dot(gradient, flow.direction(v_cond, v_uncond, omega))
+            batch["reward_slope"] = (1 - s) * dot(gradient, flow.direction(v_cond, v_uncond, lambda: omega))
         return batch
 
     def omega(self, batch: Tensors) -> Tensor:

@@ -3,7 +3,7 @@
 Both get the very same tensor, so that they can share work such as a decode.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from fastguide.flow import Cond, take
 from fastguide.training.objective import Task
 
 
-def _checked(name: str, value: object, x1: Tensor, ndim: int) -> Tensor:
+def checked_output(name: str, value: object, x1: Tensor, ndim: int) -> Tensor:
     if not isinstance(value, Tensor) or value.ndim != ndim or len(value) != len(x1):
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise ValueError(
@@ -24,11 +24,11 @@ def _checked(name: str, value: object, x1: Tensor, ndim: int) -> Tensor:
 
 
 def _reward(task: Task, x1: Tensor, cond: Cond) -> Tensor:
-    return x1.new_zeros(len(x1)) if task.reward is None else _checked("reward", task.reward(x1, cond), x1, 1)
+    return x1.new_zeros(len(x1)) if task.reward is None else checked_output("reward", task.reward(x1, cond), x1, 1)
 
 
 def _features(task: Task, x1: Tensor) -> Tensor:
-    return x1.reshape(len(x1), -1) if task.features is None else _checked("features", task.features(x1), x1, 2)
+    return x1.reshape(len(x1), -1) if task.features is None else checked_output("features", task.features(x1), x1, 2)
 
 
 def _parts(x1: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
@@ -52,16 +52,25 @@ def judge(task: Task, x1: Tensor, cond: Cond, size: int, with_features: bool) ->
 
 @torch.enable_grad()
 def reward_and_gradient(
-    task: Task, x1: Tensor, cond: Cond, size: int, weight: float | Tensor = 1.0, pull: Tensor | None = None
+    task: Task,
+    x1: Tensor,
+    cond: Cond,
+    size: int,
+    weight: float | Tensor = 1.0,
+    cost: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """[B] rewards, and the gradient of `weight * reward + <pull, features>` for each sample.
+    """[B] rewards, and the gradient of `weight * rewards.sum() - cost(features)`, with the whole batch's features.
 
-    Each micro-batch's graph is freed before the next is built.
+    Each micro-batch's graph is freed before the next is built, so a cost on several takes one more forward pass.
     """
+    whole = features_of(task, x1, size) if cost and len(x1) > size else None
     values, gradients = [], []
     for rows, part in _parts(x1, size):
         reward = _reward(task, part.requires_grad_(), take(cond, rows))
-        total = weight * reward.sum() + (0 if pull is None else (pull[rows] * _features(task, part)).sum())
+        total = weight * reward.sum()
+        if cost:
+            own = _features(task, part)
+            total = total - cost(own if whole is None else whole.slice_scatter(own, 0, rows.start, rows.stop))
         values.append(reward.detach())
         gradients.append(torch.autograd.grad(total, part)[0])
     return torch.cat(values), torch.cat(gradients)

@@ -1,40 +1,46 @@
 """Our objective: judge finished samples, and credit each step by what its guidance added. See docs/method.md.
 
-    loss = distance(features(x_1), real features) - eta(k) * reward(x_1)
+    loss = distance((features(x_1), prompt), real pairs) - eta(k) * reward(x_1)
     d loss / d omega_i = (t_i - s_i) * <d loss / d x_1, delta_i>
 
 The second line leaves out how later steps respond, so the backbone needs no gradient.
 """
 
+import functools
 import math
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastguide.flow import Cond
 from fastguide.sampling import time_grid, trajectory
-from fastguide.schedules import DialSchedule
+from fastguide.schedules import DialSchedule, Interval
 from fastguide.schedules.dial import hats
-from fastguide.step import geometric_stats
 from fastguide.training import held_out, processes
 from fastguide.training.distances import energy_distance, energy_score
 from fastguide.training.objective import Objective, Task, Tensors, noise_like
-from fastguide.training.rewards import features_of, reward_and_gradient
+from fastguide.training.rewards import reward_and_gradient
 from fastguide.training.settings import RolloutSettings
 from fastguide_kernels.twin.algebra import dot
 
 MAX_REFERENCE_ELEMENTS = 1 << 28  # 1 GiB, which is 1,024 raw latents of 16x128x128
-# eta rises by this factor over the dial. Rewards saturate, so equal gains take equal ratios.
-ETA_RANGE = 30.0
-# eta at strength 1, where 1 is the average trade of distance for reward that constant guidance makes.
-FIRST_ETA, ETA_LIMITS = 4.0, (1.0, 256.0)
-STEERING = 0.15
+PROMPT_SPREAD = 0.5  # of the prompts in the distance, as a share of the features' spread
+# eta counts in the average trade of distance for reward that constant guidance makes. It leaves zero on the scale of
+# SMALL_ETA, and then grows geometrically to its steered value at strength 1: rewards saturate, so gains take ratios.
+SMALL_ETA, FIRST_ETA, ETA_LIMITS = 0.02, 2.0, (0.5, 256.0)
+STEERING = 0.3
+LATE = 0.4  # a probe guides only from here on, since early guidance costs some models alignment
+
+
+def spread(values: Tensor) -> Tensor:
+    return values.var(0).sum().sqrt()
 
 
 def strength_at(step: int) -> float:
     """An even, low-discrepancy cover of the dial, with a share of the steps at each end."""
-    return float(np.clip(-0.15 + 1.4 * (step * 0.6180339887498949 % 1), 0, 1))
+    return float(np.clip(-0.25 + 1.4 * (step * 0.6180339887498949 % 1), 0, 1))
 
 
 def jittered_times(settings: RolloutSettings, rng: np.random.Generator) -> list[float]:
@@ -60,30 +66,37 @@ class Rollout(Objective):
         super().__init__(task, settings, schedule)
         self.compiled_loss = task.compiled(self.loss)
         most = settings.reference_size if task.features else MAX_REFERENCE_ELEMENTS // math.prod(task.latent_shape)
-        self.real = held_out.real_features(task, settings, max(2, min(settings.reference_size, most)))
-        self.register_buffer("log_eta", torch.tensor(math.log(FIRST_ETA), device=task.device))
-        self.register_buffer("slope_sizes", torch.zeros(len(hats(0)), device=task.device))
-        self.calibrate()
+        features, embeddings = held_out.real_data(task, settings, max(2, min(settings.reference_size, most)))
+        self.prompt_scale = PROMPT_SPREAD * spread(features) / spread(F.normalize(embeddings.float())).clamp(min=1e-2)
+        self.real = self.paired(features, embeddings)
+        self.register_buffer("scales", self.real.new_ones(2))
+        self.register_buffer("target", self.real.new_ones(2))
+        self.register_buffer("log_eta", self.real.new_tensor(math.log(FIRST_ETA)))
+        self.register_buffer("slope_sizes", self.real.new_zeros(len(hats(0))))
+
+    def paired(self, features: Tensor, embeddings: Tensor) -> Tensor:
+        """The points that the distance compares. With the prompt in them, one class cannot stand in for another."""
+        return torch.cat([features, self.prompt_scale * F.normalize(embeddings.float())], dim=1)
 
     def calibrate(self) -> None:
         """Measures both terms in units of how far constant guidance moves them, whatever their own units are."""
-        scales, target = self.real.new_ones(2), self.real.new_ones(2)
-        if self.task.reward is not None:
-            weights = (0.0, self.settings.strong_omega / 3, self.settings.strong_omega)
-            probes = [held_out.outcomes(self.task, self.settings, omega, self.settings.probe_size) for omega in weights]
-            distances = torch.stack([energy_distance(features, self.real) for _, features in probes])
-            rewards = torch.stack([reward for reward, _ in probes])
-            means = rewards.mean(1)
-            scales = torch.stack([values.max() - values.min() for values in (distances, means)]).clamp(min=1e-12)
-            best = rewards[means.argmax()]
-            target = torch.stack([best.mean(), best.std() / math.sqrt(self.settings.batch_size) + 0.01 * scales[1]])
-        self.register_buffer("scales", scales)
-        self.register_buffer("target", target)
+        if self.task.reward is None:
+            return
+        settings, strong = self.settings, self.settings.strong_omega
+        weights = (0.0, strong / 3, strong, Interval(strong, time_grid([LATE, 1], settings.shift)[0], 1))
+        probes = [held_out.outcomes(self.task, settings, omega, settings.probe_size) for omega in weights]
+        distances = torch.stack([energy_distance(ours, self.real[:, : ours.shape[1]]) for _, ours in probes])
+        rewards = torch.stack([reward for reward, _ in probes])
+        means = rewards.mean(1)
+        self.scales = torch.stack([values.max() - values.min() for values in (distances, means)]).clamp(min=1e-12)
+        best = rewards[means.argmax()]
+        self.target = torch.stack([best.mean(), best.std() / math.sqrt(settings.batch_size) + 0.01 * self.scales[1]])
 
-    def steer(self, rewards: Tensor) -> None:
-        """Raises eta while strength 1 falls short of strong constant guidance, and lowers it when it overshoots."""
+    def steer(self, step: int, rewards: Tensor) -> None:
+        """Raises eta while strength 1 falls short of strong guidance, and lowers it when it overshoots."""
         shortfall = (self.target[0] - processes.mean(rewards.mean())) / self.target[1]
-        self.log_eta.add_(STEERING * shortfall.clamp(-1, 1)).clamp_(*map(math.log, ETA_LIMITS))
+        rate = STEERING * (1 - step / self.settings.steps)
+        self.log_eta.add_(rate * shortfall.clamp(-1, 1)).clamp_(*map(math.log, ETA_LIMITS))
 
     def levelled(self, slopes: Tensor, k: float) -> Tensor:
         """`slopes` over their usual size at this strength, so that no part of the dial drowns another."""
@@ -93,38 +106,47 @@ class Rollout(Objective):
 
     @torch.no_grad()
     def draw(self, step: int, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
-        task, size, k = self.task, self.settings.reward_batch_size, strength_at(step)
-        bound = self.schedule.at_strength(k).bind(task.flow.embedding(cond))
-        stats, moves = [], []
-        for taken in trajectory(
-            task.flow, noise_like(latents, rng), cond, bound, jittered_times(self.settings, rng), backend=task.backend
-        ):
-            stats.append(
-                geometric_stats(taken.x, taken.v_cond, taken.v_uncond, s=taken.s, t=taken.t, backend=task.backend)
-            )
-            omega = bound.weight(taken.x, stats[-1]) if task.flow.adjust else stats[-1][:, 0]
-            moves.append((taken.t - taken.s) * task.flow.direction(taken.v_cond, taken.v_uncond, omega))
+        task, flow, k = self.task, self.task.flow, strength_at(step)
+        embedding = flow.embedding(cond)
+        bound, noise = self.schedule.at_strength(k).bind(embedding), noise_like(latents, rng)
+        times = jittered_times(self.settings, rng)
+        stats, moves = noise.new_zeros(len(times) - 1, len(noise), 5), {}
+        for i, taken in enumerate(trajectory(flow, noise, cond, bound, times, backend=task.backend, with_stats=True)):
+            if taken.stats is not None:
+                stats[i] = taken.stats
+                omega = functools.partial(bound.weight, taken.x, taken.stats)
+                moves[i] = (taken.t - taken.s) * flow.direction(taken.v_cond, taken.v_uncond, omega)
 
-        features = features_of(task, taken.x_next, size)
-        with torch.enable_grad():
-            distance = energy_score(features.requires_grad_(), self.real)
-            pull = -torch.autograd.grad(distance, features)[0] * len(features) / self.scales[0]
-        eta = self.log_eta.exp() * (ETA_RANGE**k - 1) / (ETA_RANGE - 1)
-        rewards, gradient = reward_and_gradient(task, taken.x_next, cond, size, eta / self.scales[1], pull)
+        distance = noise.new_zeros(())
+
+        def cost(features: Tensor) -> Tensor:
+            score = energy_score(self.paired(features, embedding), self.real)
+            distance.copy_(score.detach())
+            return score * len(features) / self.scales[0]
+
+        eta, size = SMALL_ETA * ((1 + self.log_eta.exp() / SMALL_ETA) ** k - 1), self.settings.reward_batch_size
+        rewards, gradient = reward_and_gradient(task, taken.x_next, cond, size, eta / self.scales[1], cost)
         if k == 1 and task.reward is not None:
-            self.steer(rewards)
+            self.steer(step, rewards)
+        slopes = torch.zeros_like(stats[..., 0])
+        for i, move in moves.items():
+            slopes[i] = -dot(gradient, move)
+        # Only the steps in each sample's window have a slope. A jittered grid fits at most this many into one.
+        most = min(len(stats), math.ceil(self.settings.window * len(stats)) + 2)
+        inside = slopes.abs().topk(most, dim=0).indices
         return {
             "real": latents,
             "embedding": bound.condition,
-            "stats": torch.stack(stats),
+            "stats": stats.take_along_dim(inside[..., None], 0),
+            "sample_sums": taken.x_next.flatten(1).sum(1),
             "reward": rewards,
-            "features": features.detach().sum(1),
-            "reward_slope": self.levelled(-torch.stack([dot(gradient, move) for move in moves]), k),
-            "figures": torch.stack([distance.detach(), eta, eta.new_tensor(k)]),
+            "distance": distance,
+            "reward_slope": self.levelled(slopes.gather(0, inside), k),
+            "figures": torch.stack([eta, eta.new_tensor(k)]),
         }
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor]:
-        """A stand-in with the gradient of the loss, from one pass of the network over all steps."""
+        """A stand-in with the gradient of the loss, from one pass of the network over all guided steps."""
         stats = batch["stats"]
         omega = self.schedule(
             stats.flatten(0, 1), batch["embedding"].repeat(len(stats), 1), math.prod(self.task.latent_shape)
@@ -134,11 +156,11 @@ class Rollout(Objective):
     def update(self, batch: Tensors, phase: None) -> Tensors:
         loss, omega = self.compiled_loss(batch)
         self.optimisers["schedule"].descend(loss)
-        distance, eta, strength = batch["figures"]
+        eta, strength = batch["figures"]
         return {
             "omega": omega,
             "reward": batch["reward"].mean(),
-            "energy_score": distance,
+            "energy_score": batch["distance"],
             "eta": eta,
             "strength": strength,
         }

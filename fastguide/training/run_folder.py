@@ -18,10 +18,10 @@ METRICS_FILE = "metrics.jsonl"
 FREE_ON_RESUME = ("reward_batch_size",)  # so that a run that ran out of memory can go on
 
 
-def lock_folder(folder: Path) -> FileLock:
+def lock_folder(folder: Path, name: str = ".lock") -> FileLock:
     """Holds `folder` until released. The system drops the lock if the process dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", is_singleton=False)
+    lock = FileLock(folder / name, is_singleton=False)
     try:
         lock.acquire(timeout=0)
     except Timeout:

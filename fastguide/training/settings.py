@@ -114,7 +114,7 @@ OBJECTIVES: dict[str, tuple[type[Settings], dict[str, Any]]] = {
         },
     ),
 }
-DEFAULT_OBJECTIVE = "gan"
+DEFAULT_OBJECTIVE = "rollout"
 
 _TABLE_16 = {
     "steps": 60_000,
@@ -140,6 +140,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def choose_objective(objective: str | None, preset: str | None) -> str:
+    """The presets are the paper's settings, so they go with its objective unless another is named."""
+    return objective or ("gan" if preset else DEFAULT_OBJECTIVE)
+
+
 def make_settings(objective: str, preset: str | None = None, **changes: Any) -> Settings:
     """The objective's defaults, then the preset, then `changes`."""
     if objective not in OBJECTIVES:
@@ -147,6 +152,8 @@ def make_settings(objective: str, preset: str | None = None, **changes: Any) -> 
     if preset is not None and preset not in PRESETS:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {preset!r}")
     kind, defaults = OBJECTIVES[objective]
+    if preset is not None and not issubclass(kind, OneStepSettings):
+        raise ValueError(f"the presets are for the paper's objectives, not for {objective}: leave the preset out")
     names = {field.name for field in dataclasses.fields(kind)}
     if unknown := sorted(changes.keys() - names):
         raise TypeError(

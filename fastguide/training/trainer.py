@@ -10,17 +10,18 @@ from torch.nn.utils import get_total_norm
 from fastguide.flow import Cond
 from fastguide.schedules import NetworkSchedule
 from fastguide.training import processes
-from fastguide.training.batches import step_rng
+from fastguide.training.batches import in_order, step_rng
 from fastguide.training.graphs import GraphedUpdate, Update
 from fastguide.training.objective import Objective, Tensors, section
+from fastguide.training.rewards import reward_and_gradient
 
 # Where the first entry of a batch that is not finite came from.
 SOURCES = {
     "the dataset's latents": ("real", "x_s"),
     "the embeddings": ("real_embedding", "embedding"),
-    "the backbone's velocities": ("v_cond", "v_uncond", "stats"),
+    "the backbone's velocities": ("v_cond", "v_uncond", "stats", "sample_sums"),
     "the reward": ("reward",),
-    "the features": ("features",),
+    "the features": ("distance",),
     "the gradient of the reward or the features": ("reward_slope",),
 }
 
@@ -50,6 +51,16 @@ class Trainer:
         self.average = copy.deepcopy(objective.schedule).requires_grad_(False)
         self.best = copy.deepcopy(self.average)
         self.best_score = -math.inf
+
+    def start(self) -> None:
+        """Begins a new run. The reward is tried at once, since an objective may not need it until much later."""
+        task = self.objective.task
+        if task.reward is not None and getattr(self.objective.settings, "reward_weight", 1) > 0:
+            latents, cond = next(in_order(task.dataset, 2, task.device, limit=2))
+            rewards, _ = reward_and_gradient(task, latents, cond, self.objective.settings.reward_batch_size)
+            if latents.isfinite().all() and not rewards.isfinite().all():
+                raise TrainingDiverged("NaN or infinity in the reward, on samples of the dataset", self.result())
+        self.objective.calibrate()
 
     def step(self, step: int, latents: Tensor, cond: Cond) -> dict[str, float]:
         objective, settings = self.objective, self.objective.settings

@@ -57,7 +57,7 @@ def test_training_differentiates_through_qwens_renormalisation():
     flow = Flow(None, None, **Backbone(tiny.pipeline("qwen"), CPU, tiny.SIZE).flow_options())
     cond, uncond, omega = torch.randn(2, 4, 8, 8), torch.randn(2, 4, 8, 8), torch.tensor([0.5, 3.0])
     difference = (flow.adjusted(cond, uncond, omega + 0.01) - flow.adjusted(cond, uncond, omega - 0.01)) / 0.02
-    torch.testing.assert_close(flow.direction(cond, uncond, omega), difference, atol=1e-3, rtol=0)
+    torch.testing.assert_close(flow.direction(cond, uncond, lambda: omega), difference, atol=1e-3, rtol=0)
 
 
 def test_a_convolutional_schedule_reads_packed_latents():

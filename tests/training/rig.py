@@ -20,6 +20,7 @@ def make(name, compile=False, device="cpu", reward=PROBLEM.reward, features=None
         make_settings(name, **{"batch_size": 8} | ({"head_start": 0.0} if name == "gan" else {}) | changes),
         seed=0,
     )
+    objective.calibrate()
     generator = torch.Generator().manual_seed(0)
     for weights in objective.schedule.parameters():  # a new network's head is zero, which would hide most gradients
         weights.detach().add_(0.02 * torch.randn(weights.shape, generator=generator).to(device))

@@ -1,5 +1,8 @@
+import errno
 import json
 import math
+import signal
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -56,14 +59,50 @@ def test_an_interrupted_run_resumes_to_the_same_bits(objective, stop, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(out=tmp_path, on_step=interrupt, **options)
     assert torch.equal(train(out=tmp_path, resume=True, **options).weights, train(**options).weights)
-    assert [json.loads(line)["step"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()] == [
-        1,
-        2,
-        3,
-        4,
-        5,
-        6,
-    ]
+    log = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in log] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("objective", ["gan", "rollout"])
+def test_ctrl_c_finishes_the_step_and_saves_it(objective, tmp_path):
+    steps, options = [], {"objective": objective, "reward": PROBLEM.reward, "checkpoint_every": 100}
+
+    def velocity(*inputs):
+        if steps == [1, 2] and signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            signal.raise_signal(signal.SIGINT)
+        return PROBLEM.velocity(*inputs)
+
+    def note(figures, schedule):
+        steps.append(figures["step"])
+
+    with pytest.raises(KeyboardInterrupt, match="step 3 is saved"):
+        train(velocity, out=tmp_path, on_step=note, **options)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert torch.equal(train(out=tmp_path, resume=True, on_step=note, **options).weights, train(**options).weights)
+    assert steps == [1, 2, 4, 5, 6]
+
+
+def test_a_full_disk_is_named_and_the_last_checkpoint_stays(tmp_path, monkeypatch):
+    def fill_up(figures, schedule):
+        if figures["step"] == 3:
+            monkeypatch.setattr("os.fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+
+    with pytest.raises(OSError, match=r"cannot write .*checkpoint.safetensors: No space left"):
+        train(out=tmp_path, on_step=fill_up)
+    monkeypatch.undo()
+    assert not list(tmp_path.glob(".*.safetensors"))
+    assert torch.equal(train(out=tmp_path, resume=True).weights, train().weights)
+
+
+@pytest.mark.parametrize("reward", [lambda x, cond: x.sum(), lambda x, cond: x.flatten(1).sum(1) * math.nan])
+def test_a_bad_reward_is_found_before_the_first_step(reward):
+    with pytest.raises((ValueError, fg.TrainingDiverged), match="reward"):
+        train(reward=reward, head_start=0.9, on_step=pytest.fail)
+
+
+@pytest.mark.parametrize(("options", "objective"), [({}, "rollout"), ({"preset": "paper"}, "gan")])
+def test_the_default_objective(options, objective):
+    assert train(objective=None, steps=1, **options).provenance.training["objective"] == objective
 
 
 def test_a_run_is_never_overwritten(tmp_path):
@@ -87,6 +126,7 @@ def test_a_run_is_never_overwritten(tmp_path):
     [
         ({"objective": "vae"}, "objective must be one of"),
         ({"preset": "large"}, "preset must be one of"),
+        ({"objective": "rollout", "preset": "paper"}, "presets are for the paper's objectives"),
         ({"learning_rate": 1}, "no setting learning_rate"),
         ({"steps": 0}, "steps must lie in"),
         ({"lr": math.nan}, "lr must lie in"),
