@@ -21,13 +21,12 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoTokenizer, CLIPTextConfig, CLIPTextModel, CLIPTokenizer, T5EncoderModel
 
-from fastguide.demo.fashion import CLASS_NAMES, DEBIAN_FOLDER, load_fashion
+from fastguide.demo.fashion import CAPTIONS, DEBIAN_FOLDER, load_fashion
 from fastguide.demo.testbed import Images, fit
 from fastguide.pipelines.backbone import Backbone
 from fastguide.pipelines.options import PAPER_NEGATIVE
 from fastguide.training.processes import default_device
 
-CAPTIONS = [f"a photo of {name}" for name in CLASS_NAMES]
 TEXT_TOKENS = 10
 
 

@@ -9,7 +9,7 @@ from fastguide.demo.models import MlpFlow
 from fastguide.demo.testbed import Testbed, Verdict, load_digits
 from fastguide.evaluation.plots import plot_grid, plot_omega
 from fastguide.sampling import sample, time_grid
-from fastguide.schedules import ClampLinear, Constant, Interval, Provenance, Schedule, load_schedule
+from fastguide.schedules import ClampLinear, Constant, DialSchedule, Interval, Provenance, Schedule, load_schedule
 from fastguide.schedules.base import SETTINGS_FILE
 
 STEPS = 32
@@ -40,6 +40,8 @@ def run_demo(testbed: Testbed, out: Path, samples: int = 3000, **training: Any) 
         "clamp-linear 1": ClampLinear(1, 0),
         "learned": learned,
     }
+    if isinstance(learned, DialSchedule):
+        schedules |= {f"learned, strength {k}": learned.at_strength(k) for k in (0, 0.2, 1)}
 
     cond = torch.eye(10).to(testbed.negative).repeat(32, 1)
     noise, digits = testbed.noise(len(cond)), [str(digit) for digit in range(10)]

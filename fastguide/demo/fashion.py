@@ -14,6 +14,7 @@ CLASS_NAMES = (
     "a t-shirt", "trousers", "a pullover", "a dress", "a coat",
     "a sandal", "a shirt", "a sneaker", "a bag", "an ankle boot"
 )  # fmt: skip
+CAPTIONS = [f"a photo of {name}" for name in CLASS_NAMES]
 
 
 def _read(path: Path, header_bytes: int) -> Tensor:

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from tqdm.auto import trange
 
 from fastguide.demo.models import Classifier, plain_classifier, residual_classifier
+from fastguide.flow import Velocity
 from fastguide.frechet import frechet_distance, moments
 from fastguide.sampling import sample
 from fastguide.schedules import NetworkSchedule
@@ -29,6 +30,18 @@ class Verdict(NamedTuple):
     accuracy: float
     distance: float
     rows: float  # through the backbone, as a share of constant guidance's
+
+
+@dataclass
+class CountedRows:
+    """A velocity that counts the samples that go through it."""
+
+    velocity: Velocity
+    rows: int = 0
+
+    def __call__(self, x: Tensor, s: Tensor, cond: Any) -> Tensor:
+        self.rows += len(x)
+        return self.velocity(x, s, cond)
 
 
 def load_digits(device: torch.device) -> tuple[Images, Images]:
@@ -88,26 +101,23 @@ class Testbed:
         models: dict[str, Any] = {"reward": self.reward.log_probability, "features": self.reward.features}
         return train(self.flow, TensorDataset(*self.data), negative=self.negative, **models | options)
 
-    def noise(self, count: int, seed: int = 0) -> Tensor:
-        noise = torch.randn(count, *self.data.pixels.shape[1:], generator=torch.Generator().manual_seed(seed))
+    def noise(self, count: int) -> Tensor:
+        noise = torch.randn(count, *self.data.pixels.shape[1:], generator=torch.Generator().manual_seed(0))
         return noise.to(self.data.pixels.device)
 
     @torch.no_grad()
-    def assess(self, omega: Weight, count: int = 3000, seed: int = 0, **options: Any) -> Verdict:
+    def assess(self, omega: Weight, count: int = 3000, steps: int = 32, **options: Any) -> Verdict:
         """Samples the held-out labels, and asks the judge for their accuracy and their Frechet distance to the data."""
-        passes = []
-
-        def counted(x: Tensor, s: Tensor, cond: Tensor) -> Tensor:
-            passes.append(len(x))
-            return self.flow(x, s, cond)
-
+        counted = CountedRows(self.flow)
         cond = self.held_out.cond[torch.arange(count) % len(self.held_out.cond)]
-        parts = list(zip(self.noise(count, seed).split(250), cond.split(250), strict=True))
-        samples = [sample(counted, *part, negative=self.negative, omega=omega, **options) for part in parts]
+        parts = zip(self.noise(count).split(250), cond.split(250), strict=True)
+        samples = [
+            sample(counted, *part, negative=self.negative, omega=omega, steps=steps, **options) for part in parts
+        ]
         ours, real = (
             torch.cat([self.judge.features(part) for part in pixels.split(500)])
             for pixels in (torch.cat(samples), self.held_out.pixels)
         )
         accuracy = (self.judge.head(ours).argmax(1) == cond.argmax(1)).float().mean()
-        rows = sum(passes) / (2 * count * len(passes) / len(parts))
+        rows = counted.rows / (2 * count * steps)
         return Verdict(float(accuracy), float(frechet_distance(moments(ours), moments(real))), rows)

@@ -14,6 +14,7 @@ def test_the_demo_writes_its_files_and_guidance_raises_accuracy(testbed, tmp_pat
     verdicts = run_demo(testbed, tmp_path, samples=200, steps=5)
     assert verdicts["constant 2"].accuracy > verdicts["unguided"].accuracy
     assert (verdicts["constant 2"].rows, verdicts["unguided"].rows) == (1, 0.5)
+    assert verdicts["learned, strength 0"].rows <= 0.75
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("samples.png", "omega.png"))
     check_replaceable(tmp_path)
     fg.Constant(1).save(tmp_path)

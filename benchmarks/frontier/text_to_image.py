@@ -1,0 +1,104 @@
+"""The Flux pipeline of examples/fashion_pipeline.py, trained as `fastguide train` does, with the real CLIP reward.
+
+A classifier judges alignment and DINOv2 the distance. The held-out images go through the VAE first, as samples do:
+no schedule can change what the VAE loses.
+"""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from transformers import AutoImageProcessor, Dinov2Model
+
+import fastguide as fg
+from fastguide.demo.fashion import CAPTIONS, DEBIAN_FOLDER, load_fashion
+from fastguide.demo.models import residual_classifier
+from fastguide.demo.testbed import CountedRows, classifier_loss, fit
+from fastguide.evaluation.catalogue import MetricWeights
+from fastguide.files import write_atomically
+from fastguide.flow import take
+from fastguide.frechet import frechet_distance, moments
+from fastguide.pipelines.backbone import load_backbone
+from fastguide.pipelines.options import PAPER_NEGATIVE, ModelOptions, TrainOptions
+from fastguide.pipelines.training import train_pipeline
+
+EXAMPLE = Path(__file__).parents[2] / "examples/fashion_pipeline.py"
+SAMPLES, REFERENCES = 1500, 5000
+DINOV2_SIDE = 70  # a patch for every 6 or 7 pixels of the 32 that there are
+# CLIP takes a quarter of a second an image on one core, so these runs are shorter than the defaults.
+ONE_STEP = {"batch_size": 16, "lr": 1e-4, "warmup_steps": 5, "steps": 120}
+RUNS = {
+    "rollout": {"batch_size": 32},
+    "gan": ONE_STEP | {"steps": 400, "head_start": 0.7},
+    "mmd-sc": ONE_STEP,
+    "mmd-mc": ONE_STEP,
+}
+
+
+class Verdict(NamedTuple):
+    accuracy: float
+    distance: float
+    classifier_distance: float
+    rows: float
+
+
+class TextToImage:
+    def __init__(self, folder):
+        if not (folder / "pipeline").exists():
+            subprocess.run([sys.executable, EXAMPLE, folder], check=True)
+        self.folder, self.backbone = folder, load_backbone(str(folder / "pipeline"), ModelOptions())
+        device = self.backbone.device
+        self.backbone.pipe.to(device)
+        self.prompts = self.backbone.encode_prompts([*CAPTIONS, PAPER_NEGATIVE])
+        self.backbone.drop_text_encoders()
+        data, self.held_out = load_fashion(DEBIAN_FOLDER, device, side=28)
+        self.classifier, path = residual_classifier((1, 28, 28), 10), folder / "judge.safetensors"
+        if not path.exists():
+            trained = fit(self.classifier, classifier_loss, data, 1000, "judge")
+            write_atomically(path, safetensors.torch.save(trained.state_dict()))
+        self.classifier.load_state_dict(safetensors.torch.load_file(path))
+        self.classifier.to(device).eval()
+        self.dinov2 = Dinov2Model.from_pretrained(MetricWeights.dinov2).to(device)
+        self.processor = AutoImageProcessor.from_pretrained(MetricWeights.dinov2, do_resize=False, do_center_crop=False)
+
+    def learn(self, objective, seed, progress, **changes):
+        out = self.folder / f"{objective}-{seed}"
+        if not (out / "schedule.json").exists():
+            options = TrainOptions(held_out=128 if objective == "rollout" else 0, cache=str(self.folder / "cache"))
+            paths = str(self.folder / "pipeline"), self.folder / "train", out
+            changes = RUNS[objective] | changes
+            comparison = train_pipeline(*paths, ModelOptions(), options, objective, None, changes, (), True, seed=seed)
+            print(comparison and comparison.verdict(), comparison)
+        return fg.load_schedule(out)
+
+    def features(self, batches):
+        """DINOv2's and the classifier's, for batches of latents."""
+        found = []
+        for latents in batches:
+            images = self.backbone.decode(latents)
+            larger = F.interpolate(images, DINOV2_SIDE, mode="bicubic").clamp(0, 1)
+            inputs = self.processor(larger, do_rescale=False, return_tensors="pt")
+            grey = 2 * images[..., 2:-2, 2:-2].mean(1, keepdim=True) - 1
+            found.append((self.dinov2(**inputs).pooler_output, self.classifier.features(grey)))
+        return [torch.cat(column) for column in zip(*found, strict=True)]
+
+    @functools.cached_property
+    def real(self):
+        images = F.pad(self.held_out.pixels[:REFERENCES] / 2 + 0.5, (2, 2, 2, 2)).expand(-1, 3, -1, -1)
+        return [moments(each) for each in self.features(map(self.backbone.encode_images, images.split(100)))]
+
+    @torch.no_grad()
+    def assess(self, omega, **options):
+        labels, counted = self.held_out.cond[:SAMPLES].argmax(1), CountedRows(self.backbone.velocity)
+        noise = torch.randn(SAMPLES, 4, 8, 8, generator=torch.Generator().manual_seed(0)).to(labels.device)
+        options |= {"negative": take(self.prompts, -1), "omega": omega} | self.backbone.flow_options()
+        parts = list(zip(noise.split(100), labels.split(100), strict=True))
+        ours = self.features(fg.sample(counted, x, take(self.prompts, rows), **options) for x, rows in parts)
+        accuracy = (self.classifier.head(ours[1]).argmax(1) == labels).float().mean()
+        distances = [float(frechet_distance(moments(a), b)) for a, b in zip(ours, self.real, strict=True)]
+        return Verdict(float(accuracy), *distances, counted.rows / (2 * SAMPLES * options["steps"]))
