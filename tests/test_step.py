@@ -1,6 +1,7 @@
 """Values of the step and its statistics, against float64, on both back ends."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -196,3 +197,19 @@ def test_the_twin_in_tiles(shape, dtype):
     omega = bound.weight(operands[0], stats64(*operands, s, 0.5))
     result = fg.guided_euler_step(*operands, omega=bound, s=s, t=0.5, backend="torch")
     assert_latent(result, step64(*operands, omega, s, 0.5))
+
+
+def test_a_batch_over_65535_on_the_twin():
+    check(*latents((70_000, 3)), "torch")
+
+
+def test_two_threads_at_once_on_the_twin():
+    bound = random_schedule().bind(torch.randn(4, 12, device=DEVICE))
+    inputs = [latents((4, 5000)) for _ in range(40)]
+
+    @torch.no_grad()
+    def step(operands):
+        return fg.guided_euler_step(*operands, omega=bound, s=0.2, t=0.45, return_stats=True, backend="torch")
+
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(step, inputs)), list(map(step, inputs)))

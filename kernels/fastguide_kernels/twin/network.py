@@ -44,7 +44,8 @@ def unpack(weights: Tensor, architecture: Architecture) -> dict[str, Tensor]:
     """Named views of the flat vector."""
     shapes = layout(architecture)
     parts = weights.split([math.prod(shape) for shape in shapes.values()])
-    return {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+    named = zip(shapes.items(), parts, strict=True)
+    return {name: part.view(shape) if len(shape) > 1 else part for (name, shape), part in named}
 
 
 def fourier(times: Tensor) -> Tensor:
@@ -75,8 +76,11 @@ def gates(network: Network, s: Tensor, t: Tensor) -> Tensor:
         return _overlap(network.architecture, w, F.silu(_dense(w, "text", network.embedding.to(s.dtype))), s, t)
 
 
-def omega(network: Network, stats: Tensor, size: int) -> Tensor:
-    """[B, 5] statistics of latents with `size` elements a sample -> [B] weights, in the dtype of `stats`."""
+def omega(network: Network, stats: Tensor, size: int, same_times: bool = False) -> Tensor:
+    """[B, 5] statistics of latents with `size` elements a sample -> [B] weights, in the dtype of `stats`.
+
+    If all samples have the `same_times`, the time branch, a third of the arithmetic, runs once.
+    """
     architecture = network.architecture
     w = unpack(network.weights.to(stats.dtype), architecture)
     log_norms, cosine, log_remaining, log_dt = stats.split([2, 1, 1, 1], dim=1)
@@ -86,7 +90,8 @@ def omega(network: Network, stats: Tensor, size: int) -> Tensor:
     state = torch.cat([log_norms - 0.5 * math.log(max(size, 1)), cosine], dim=1) * architecture.sees_state
 
     with torch.autocast(stats.device.type, enabled=False):
-        time = F.silu(_dense(w, "time", fourier(torch.cat([s, s + seen_dt, seen_dt], dim=1))))
+        times = torch.cat([s, s + seen_dt, seen_dt], dim=1)
+        time = F.silu(_dense(w, "time", fourier(times[:1] if same_times else times))).expand(len(stats), -1)
         text = F.silu(_dense(w, "text", network.embedding.to(stats.dtype))).expand(len(stats), -1)
         geometry = F.silu(_dense(w, "stats", torch.cat([state, log_remaining, seen_log_dt], dim=1)))
         h = F.silu(_dense(w, "trunk", torch.cat([time, text, geometry], dim=1)))

@@ -19,6 +19,10 @@ TILE = 1 << 19
 LARGE = 4 * TILE
 
 
+def _shared(value: Scalar) -> bool:
+    return not isinstance(value, Tensor) or value.ndim == 0
+
+
 def stats(x: Tensor, v_cond: Tensor, v_uncond: Tensor, start: Scalar, end: Scalar, sigmas: bool) -> Tensor:
     cond = v_cond.detach().float()
     return of_delta(x.float(), cond, cond - v_uncond.detach(), start, end, sigmas)
@@ -43,12 +47,15 @@ def step(
         return _tiled_step(x, v_cond, v_uncond, omega, offset, start, end, sigmas, with_stats)
     state, cond = x.float(), v_cond.float()
     buffer = None if traced else torch.empty_like(state)
+    if rule is None and not (with_stats or traced) and isinstance(omega, float):  # eq. 6 needs no pass for delta
+        velocity = cond if v_uncond is v_cond else torch.lerp(v_uncond.float(), cond, 1 + (omega + offset), out=buffer)
+        return add_scaled(state, difference(end, start), velocity, buffer).to(x.dtype), None
     delta = torch.sub(cond, v_uncond, out=buffer)
 
     geometry = None
     if isinstance(omega, Network):
         geometry = of_delta(state, cond, delta, start, end, sigmas)
-        omega = network.omega(omega, geometry, math.prod(x.shape[1:]))
+        omega = network.omega(omega, geometry, math.prod(x.shape[1:]), _shared(start) and _shared(end))
     elif with_stats:
         geometry = of_delta(state, cond, delta, start, end, sigmas)
     weight = (omega.float() if isinstance(omega, Tensor) else omega) + offset
