@@ -25,6 +25,7 @@ from fastguide.files import write_atomically
 from fastguide.pipelines.backbone import Backbone, fingerprint
 from fastguide.pipelines.generation import generate
 from fastguide.pipelines.identity import check_backbone
+from fastguide.pipelines.prompt_memory import PromptMemory, remember_prompts
 from fastguide.schedules import Schedule
 from fastguide.training import processes
 
@@ -36,7 +37,7 @@ class Row(NamedTuple):
     name: str
     estimates: dict[str, Estimate]
     passes: float  # of the backbone, for one image
-    seconds: float  # for one image, from prompt to pixels
+    seconds: float  # for one image, from encoded prompt to pixels
     shown: Tensor  # the first images, [N, 3, H, W] uint8
 
 
@@ -91,25 +92,30 @@ class Comparison:
                 )
         return paths
 
-    def _measure(self, name: str, schedule: Schedule) -> list[Path]:
-        paths, protocol = [], self.protocol
+    def _sample(self, schedule: Schedule, number: int, memory: PromptMemory) -> dict[str, Tensor]:
+        """The scores and the cost of one batch."""
+        protocol, prompts = self.protocol, self.prompts[number]
+        first = protocol.seed + number * protocol.batch_size
         options: dict[str, Any] = {"num_inference_steps": protocol.steps, "negative_prompt": protocol.negative_prompt}
-        key = fingerprint(self.key, schedule, schedule.kind, schedule.arguments(), options)
-        for number, prompts in enumerate(tqdm(self.prompts, name, unit="batch", disable=processes.rank() > 0)):
-            first = protocol.seed + number * protocol.batch_size
-            paths.append(self.parts / f"{fingerprint(key, prompts, first)}.safetensors")
-            if self._mine(number, paths[-1]):
-                started = time.perf_counter()
-                images, report = generate(
-                    self.backbone, schedule, prompts, range(first, first + len(prompts)), **options
-                )
-                tensors = {"cost": torch.tensor([len(prompts), report.rows, time.perf_counter() - started])}
-                tensors |= {name: metric.measure(images, prompts) for name, metric in self.metrics.items()}
-                if number * protocol.batch_size < SHOWN_IMAGES:
-                    tensors["shown"] = as_bytes(
-                        square(image, min(image.width, SHOWN_SIDE)) for image in images[:SHOWN_IMAGES]
-                    )
-                self._save(paths[-1], tensors)
+        images, report = generate(self.backbone, schedule, prompts, range(first, first + len(prompts)), **options)
+        tensors = {"cost": torch.tensor([len(prompts), report.rows, time.perf_counter() - memory.finished])}
+        tensors |= {name: metric.measure(images, prompts) for name, metric in self.metrics.items()}
+        if number * protocol.batch_size < SHOWN_IMAGES:
+            tensors["shown"] = as_bytes(square(image, min(image.width, SHOWN_SIDE)) for image in images[:SHOWN_IMAGES])
+        return tensors
+
+    def _measure(self, schedules: Mapping[str, Schedule]) -> dict[str, list[Path]]:
+        """A batch goes through all schedules in turn, so that its prompts are encoded once."""
+        protocol, memory = self.protocol, remember_prompts(self.backbone.pipe.to(self.backbone.device))
+        shared = self.key, protocol.steps, protocol.negative_prompt
+        keys = {name: fingerprint(*shared, each, each.kind, each.arguments()) for name, each in schedules.items()}
+        paths: dict[str, list[Path]] = {name: [] for name in schedules}
+        for number, prompts in enumerate(tqdm(self.prompts, "sampling", unit="batch", disable=processes.rank() > 0)):
+            for name, schedule in schedules.items():
+                key = fingerprint(keys[name], prompts, protocol.seed + number * protocol.batch_size)
+                paths[name].append(self.parts / f"{key}.safetensors")
+                if self._mine(number, paths[name][-1]):
+                    self._save(paths[name][-1], self._sample(schedule, number, memory))
         return paths
 
     def _read(self, paths: list[Path], names: Mapping[str, Metric]) -> tuple[dict[str, Sums], Tensor, list[Tensor]]:
@@ -127,8 +133,7 @@ class Comparison:
         for schedule in schedules.values():
             check_backbone(schedule, self.backbone.pipe)
         real_paths = self._measure_real()
-        self.backbone.pipe.to(self.backbone.device)
-        paths = {name: self._measure(name, schedule) for name, schedule in schedules.items()}
+        paths = self._measure(schedules)
         processes.gather(None)
         if processes.rank() > 0:
             return []

@@ -43,7 +43,8 @@ def markdown(rows: Sequence[Row], baseline: Row) -> str:
                 "" if row is baseline else _shown(estimate.minus(baseline.estimates[name]), "+"),
             ]
         table.append([*cells, f"{row.passes:.1f}", f"{row.seconds:.3f}"])
-    note = f"Intervals are 95%. Differences are paired, from {_markdown_text(baseline.name)}. Costs are per image."
+    note = f"Intervals are 95%. Differences are paired, from {_markdown_text(baseline.name)}."
+    note += " Costs are per image, without text encoding."
     return "".join(f"| {' | '.join(cells)} |\n" for cells in table) + f"\n{note}\n"
 
 

@@ -49,12 +49,19 @@ def _fusable(scheduler: Any) -> bool:
     return type(scheduler).__name__ == "FlowMatchEulerDiscreteScheduler" and plain
 
 
+@functools.lru_cache(maxsize=8)
+def _placeholder(batch: int) -> Tensor:
+    """Has no elements, so the pipeline's arithmetic on it costs nothing, and launches nothing on a GPU."""
+    return torch.empty(batch, 2, 1, 0, 1, device="cpu")
+
+
 class GuidedCall:
     def __init__(self, request: Request, pipe: Any, prompts: int) -> None:
         self.request, self.family, self.pipe, self.prompts = request, request.family, pipe, prompts
         self.run: Run | None = None
         self.velocities: list[Tensor] = []  # of this step: the conditional one, then the unconditional one
         self.cancel: dict[int, Callable[[], None]] = {}
+        self.fusable = _fusable(pipe.scheduler)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -82,7 +89,7 @@ class GuidedCall:
         else:
             self.joint_pass(model, arguments)
         self.listen(model)
-        return (torch.ones(len(arguments[self.family.batched[0]]), 2, 1, 1, 1, device="cpu"),)
+        return (_placeholder(len(arguments[self.family.batched[0]])),)
 
     def evaluate(self, model: Any, arguments: Arguments) -> Tensor:
         velocity = self.family.velocity(model(**arguments)[0], model.config)
@@ -123,13 +130,11 @@ class GuidedCall:
             raise RuntimeError("the pipeline did not offer both passes: a callback may have switched its guidance off")
         v_cond, v_uncond, self.velocities = velocities[0], velocities[-1], []
         plain_call = not args and kwargs.get("per_token_timesteps") is None and kwargs.get("return_dict") is False
-        if plain_call and self.family.adjust is None and _fusable(scheduler):
+        if plain_call and self.fusable:
             result = (run.euler_step(sample, v_cond, v_uncond),)
             scheduler._step_index = (scheduler.begin_index or 0) + run.index + 1  # as its own step would leave it
         else:
-            velocity = run.velocity(sample, v_cond, v_uncond)
-            if self.family.adjust is not None and run.guided:
-                velocity = self.family.adjust(velocity, v_cond)
+            velocity = run.adjusted_velocity(sample, v_cond, v_uncond)
             # A multistep solver keeps what it is given, and an unguided velocity is still the denoiser's own buffer.
             result = stock_step(velocity if run.guided else velocity.clone(), timestep, sample, *args, **kwargs)
         run.index += 1

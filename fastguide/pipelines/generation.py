@@ -13,6 +13,7 @@ from fastguide.evaluation.plots import plot_omega
 from fastguide.files import replacing
 from fastguide.pipelines.backbone import Backbone
 from fastguide.pipelines.guide import guide
+from fastguide.pipelines.prompt_memory import remember_prompts
 from fastguide.pipelines.run import Report
 from fastguide.schedules import Schedule
 
@@ -60,7 +61,7 @@ def write_samples(
     **options: Any,
 ) -> None:
     """Image `i` has the seed `seed + i`. With its `metadata.jsonl`, the folder is a data set that `score` reads."""
-    backbone.pipe.to(backbone.device)
+    remember_prompts(backbone.pipe.to(backbone.device))
     curves: dict[str, list[torch.Tensor]] = {}
     for first in tqdm(range(0, len(prompts), batch_size), desc="sampling", unit="batch"):
         batch = prompts[first : first + batch_size]

@@ -22,17 +22,17 @@ def guide(pipe: Any, *, omega: Weight, rule: GuidanceRule | None = None, record:
         rule: `Rescale`, `ZeroStar` or `APG`, in place of the plain combination.
         record: Keep the latest call's weights in the `Report` that the block is given.
     """
-    if "_fastguide_guided" in getattr(pipe, "__dict__", ()):
+    if "_fastguide_request" in getattr(pipe, "__dict__", ()):
         raise RuntimeError("this pipeline is already inside fg.guide: leave that block first")
     request = make_request(pipe, omega, rule, record)
     stock = type(pipe)
     with contextlib.ExitStack() as undo:
         if stock.__name__ in request.family.modular:
             request = _install_guider(pipe, request, undo)
-        pipe.__dict__["_fastguide_guided"] = True
-        undo.callback(pipe.__dict__.pop, "_fastguide_guided")
+        pipe.__dict__["_fastguide_request"] = request
+        undo.callback(pipe.__dict__.pop, "_fastguide_request")
         if stock.__name__ in request.family.pipelines:
-            object.__setattr__(pipe, "__class__", subclass_calling(stock, _guided_call(stock.__call__, request)))
+            object.__setattr__(pipe, "__class__", _guided_class(stock, stock.__call__))
             undo.callback(object.__setattr__, pipe, "__class__", stock)
         yield request.report
 
@@ -47,13 +47,15 @@ def _install_guider(pipe: Any, request: Request, undo: contextlib.ExitStack) -> 
     return guider.request
 
 
-def _guided_call(stock_call: Any, request: Request) -> Any:
+@functools.cache
+def _guided_class(stock: type, stock_call: Any) -> type:
     names = list(inspect.signature(stock_call).parameters)[1:]
 
     @functools.wraps(stock_call)
     def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+        request = pipe.__dict__["_fastguide_request"]
         options = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
         with GuidedCall(request, pipe, prepare_options(request, options)).installed():
             return stock_call(pipe, **options)
 
-    return call
+    return subclass_calling(stock, call)

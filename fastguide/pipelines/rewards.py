@@ -4,12 +4,14 @@ import importlib
 import runpy
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from fastguide.data.cache import EncodingCache
 from fastguide.evaluation.clip import Clip
 from fastguide.pipelines.backbone import Backbone
 from fastguide.pipelines.families import Prompt
+from fastguide.training.rewards import checked_output
 
 # reward(images [B, 3, H, W] in [0, 1], captions) -> [B], differentiable in the images.
 ImageReward = Callable[[Tensor, list[str]], Tensor]
@@ -24,6 +26,13 @@ def import_reward(name: str) -> ImageReward:
     if not callable(names.get(attribute)):
         raise ValueError(f"{source} has no function {attribute}")
     return names[attribute]
+
+
+def try_reward(reward: ImageReward, size: int, device: torch.device) -> None:
+    """Refuses a reward of the wrong shape, or a NaN one, before the data is encoded."""
+    images = torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(0)).to(device)
+    if not checked_output("reward", reward(images, ["a photo", "a drawing"]), images, 1).isfinite().all():
+        raise FloatingPointError("the reward returned NaN or infinity for two test images")
 
 
 class LatentJudge:

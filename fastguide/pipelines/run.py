@@ -133,10 +133,16 @@ class Run:
         weight = self._weight(x, v_cond, v_uncond)
         return guided_velocity(x, v_cond, v_uncond, weight, self.request.rule) if self.guided else v_cond.to(x.dtype)
 
+    def adjusted_velocity(self, x: Tensor, v_cond: Tensor, v_uncond: Tensor) -> Tensor:
+        velocity, adjust = self.velocity(x, v_cond, v_uncond), self.request.family.adjust
+        return adjust(velocity, v_cond) if adjust and self.guided else velocity
+
     def euler_step(self, x: Tensor, v_cond: Tensor, v_uncond: Tensor) -> Tensor:
+        s, t = self.spans[self.index]
+        if self.request.family.adjust is not None:
+            return x.add(self.adjusted_velocity(x, v_cond, v_uncond), alpha=s - t)
         if self.request.record:
             self._weight(x, v_cond, v_uncond)
-        s, t = self.spans[self.index]
         omega, rule = (self.omega, self.request.rule) if self.guided else (0.0, None)
         return guided_euler_step(x, v_cond, v_uncond, omega=omega, sigma=1 - s, sigma_next=1 - t, rule=rule)
 

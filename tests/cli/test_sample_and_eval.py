@@ -9,6 +9,8 @@ from PIL import Image
 
 import fastguide as fg
 from fastguide.evaluation.metrics import LOADERS
+from fastguide.pipelines.options import ModelOptions
+from fastguide.pipelines.prompt_memory import remember_prompts
 from tests.cli.two_processes import MEASURED, STAND_INS, launch
 
 
@@ -46,19 +48,8 @@ def plain_metrics(monkeypatch):
 def test_eval_pairs_its_schedules_and_resumes(folders, run, tmp_path, plain_metrics, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fg.Constant(7.5).save("=a|b")
-    arguments = [
-        "eval",
-        folders / "flux",
-        folders / "data",
-        "--schedule",
-        "=a|b",
-        "--samples",
-        12,
-        "--steps",
-        4,
-        "--out",
-        "out",
-    ]
+    arguments = ["eval", folders / "flux", folders / "data", "--schedule", "=a|b", "--out", "out"]
+    arguments += ["--samples", 12, "--steps", 4]
     assert "=a\\|b" in run(*arguments).stdout
     rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
     assert [row["passes"] for row in rows] == [8, 4, 7, 8, 8]
@@ -81,6 +72,26 @@ def test_eval_in_two_processes_gives_the_same_table(folders, run, tmp_path, plai
     launch(tmp_path, *arguments, tmp_path / "two")
     one, two = (json.loads((tmp_path / name / "results.json").read_text())["rows"] for name in ("one", "two"))
     assert [row | {"seconds": 0} for row in two] == [pytest.approx(row | {"seconds": 0}, abs=1e-5) for row in one]
+
+
+@pytest.mark.parametrize("family", ["sd3", "flux", "qwen", "z-image", "sana"])
+def test_remembered_prompts_are_encoded_once_and_change_no_image(family, folders):
+    from fastguide.pipelines.backbone import load_backbone
+    from fastguide.pipelines.generation import generate
+
+    backbone, passes = load_backbone(str(folders / family), ModelOptions(resolution=32)), []
+    backbone.pipe.text_encoder.register_forward_hook(lambda *_: passes.append(1))
+
+    def images(*prompts):
+        found = generate(backbone, fg.Constant(2), prompts, [0, 1], num_inference_steps=2, negative_prompt="blurry")
+        return [image.tobytes() for image in found[0]]
+
+    expected = images("a red cat", "a dog"), images("a blue cat", "a dog")
+    remember_prompts(backbone.pipe)
+    assert images("a red cat", "a dog") == expected[0] != expected[1]
+    passes.clear()
+    assert (images("a red cat", "a dog"), passes) == (expected[0], [])
+    assert images("a blue cat", "a dog") == expected[1]
 
 
 def test_missing_weights_fail_before_sampling(folders, run, tmp_path):

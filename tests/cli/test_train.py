@@ -13,22 +13,10 @@ from tests.cli.two_processes import launch
 
 
 def command(folders, out, family="flux", *more):
-    quick = [
-        "--resolution",
-        32,
-        "--steps",
-        4,
-        "--batch-size",
-        4,
-        "--sampling-steps",
-        3,
-        "--checkpoint-every",
-        2,
-        "--cache",
-        folders / "cache",
-    ]
+    quick = ["--resolution", 32, "--steps", 4, "--batch-size", 4, "--sampling-steps", 3, "--checkpoint-every", 2]
     own = ["--objective", "gan", "--reward", f"{folders / 'own.py'}:redness", "--features", "latents"]
-    return ["train", folders / family, folders / "data", "--out", out, *quick, *own, *more]
+    places = [folders / family, folders / "data", "--out", out, "--cache", folders / "cache"]
+    return ["train", *places, *quick, *own, *more]
 
 
 @pytest.mark.parametrize(
@@ -51,20 +39,8 @@ def test_train_then_sample(family, options, folders, run, tmp_path):
     assert provenance.backbone["class"].endswith("Transformer2DModel")
     assert len(list((tmp_path / "run/pictures").glob("*.png"))) == 4
 
-    run(
-        "sample",
-        folders / family,
-        "--schedule",
-        tmp_path / "run",
-        "--prompt",
-        "a red cat",
-        "--resolution",
-        32,
-        "--steps",
-        3,
-        "--out",
-        tmp_path / "s",
-    )
+    options = ["--prompt", "a red cat", "--resolution", 32, "--steps", 3]
+    run("sample", folders / family, "--schedule", tmp_path / "run", "--out", tmp_path / "s", *options)
     assert {path.name for path in (tmp_path / "s").iterdir()} == {"00000-a-red-cat.png", "metadata.jsonl", "omega.png"}
 
 
@@ -119,3 +95,26 @@ def test_two_processes_see_different_data_and_end_with_equal_weights(objective, 
 def test_refusals_are_one_line(change, message, folders, run, tmp_path):
     assert message in run(*command(folders, tmp_path, "flux", *change), fails=True).stderr.splitlines()[-1]
     assert not (tmp_path / "checkpoint.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("result", "message"), [("images.sum()", "reward returned shape ()"), ("images[:, 0, 0, 0] / 0", "NaN or infinity")]
+)
+def test_a_bad_reward_is_refused_before_anything_is_encoded(result, message, folders, run, tmp_path):
+    (tmp_path / "bad.py").write_text(f"def reward(images, captions):\n    return {result}\n")
+    options = ["--reward", f"{tmp_path / 'bad.py'}:reward", "--cache", tmp_path / "cache"]
+    assert message in run(*command(folders, tmp_path / "run", "flux", *options), fails=True).stderr.splitlines()[-1]
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_a_second_run_is_refused_while_the_first_loads_and_ctrl_c_is_one_line(folders, run, tmp_path, monkeypatch):
+    refusals = []
+
+    def load(*arguments, **options):
+        monkeypatch.undo()
+        refusals.append(run(*command(folders, tmp_path), fails=True).stderr)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fastguide.pipelines.training.load_backbone", load)
+    assert run(*command(folders, tmp_path), fails=True).stderr == "Error: interrupted\n"
+    assert "another run is using" in refusals[0]

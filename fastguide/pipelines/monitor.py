@@ -1,0 +1,58 @@
+"""What a pipeline's training run shows while it goes: pictures at each checkpoint, and figures for trackers."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from fastguide.data.cache import EncodedDataset
+from fastguide.evaluation.plots import plot_grid, plot_omega
+from fastguide.flow import Cond
+from fastguide.pipelines.backbone import Backbone
+from fastguide.sampling import sample, time_grid
+from fastguide.schedules import NetworkSchedule
+from fastguide.training import batches
+from fastguide.training.settings import Settings
+
+PICTURED_PROMPTS = 6
+
+
+class Trackers:
+    def __init__(self, names: Sequence[str], out: Path, device: torch.device) -> None:
+        cpu = device.type == "cpu"
+        self.accelerator = Accelerator(cpu=cpu, log_with=list(names), project_dir=out) if names else None
+        if self.accelerator and len(self.accelerator.log_with) < len(names):
+            raise ModuleNotFoundError(f"a tracker is not installed: pip install {' '.join(names)}")
+
+    def start(self, settings: Settings) -> None:
+        if self.accelerator:
+            self.accelerator.init_trackers("fastguide", dataclasses.asdict(settings))
+
+    def log(self, figures: dict[str, float]) -> None:
+        if self.accelerator:
+            self.accelerator.log(figures, step=int(figures["step"]))
+
+    def finish(self) -> None:
+        for tracker in self.accelerator.trackers if self.accelerator else ():
+            tracker.finish()
+
+
+@torch.no_grad()
+def write_pictures(
+    backbone: Backbone, data: EncodedDataset, negative: Cond, settings: Settings, schedule: NetworkSchedule, stem: Path
+) -> None:
+    """Samples beside the data, and the weights that they got."""
+    latents, cond = next(batches.in_order(data, PICTURED_PROMPTS, backbone.device, PICTURED_PROMPTS))
+    noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(0)).to(latents.device)
+    times = time_grid(settings.sampling_steps, settings.shift)
+    options: dict[str, Any] = {"negative": negative, "steps": times, "return_omega": True} | backbone.flow_options()
+    samples, weights = sample(backbone.velocity, noise, cond, omega=schedule, **options)
+    captions = data.cache.captions(cond["caption"])  # type: ignore[index]
+    rows = {"data": latents, "sampled": samples}
+    images = {name: [backbone.decode(x[None])[0] for x in batch] for name, batch in rows.items()}
+    plot_grid(images, captions, stem.with_name(f"{stem.name}-samples.png"))
+    curves = {caption: weights[:, i, None] for i, caption in enumerate(captions)}
+    plot_omega(times[:-1], curves, stem.with_name(f"{stem.name}-omega.png"))
