@@ -1,0 +1,45 @@
+"""What users stored with each release still opens, whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import fastguide as fg
+from fastguide.schedules import base
+from fastguide.training import run_folder
+from fastguide.training.trainer import Trainer
+from tests.stored.write import FIXED, RUNS, train, weights_of
+
+
+@pytest.fixture(scope="module", params=range(1, max(base.FORMAT_VERSION, run_folder.FORMAT_VERSION) + 1))
+def stored(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("stored")
+    shutil.unpack_archive(Path(__file__).with_name(f"format-{request.param}.tar.xz"), root, filter="data")
+    return root
+
+
+@pytest.mark.parametrize("name", [*FIXED, *RUNS])
+def test_a_schedule_gives_the_weights_that_it_gave(name, stored):
+    schedule = fg.load_schedule(stored / "schedules" / name)
+    expected = torch.tensor(json.loads((stored / "weights.json").read_text())[name])
+    torch.testing.assert_close(weights_of(schedule), expected, atol=1e-4, rtol=1e-4)
+    assert schedule.provenance.training.get("objective") == RUNS.get(name, {}).get("objective")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_is_taken_up_whole_and_the_run_goes_on(name, stored, monkeypatch):
+    folder, states, step = stored / "runs" / name, {}, Trainer.step
+    saved = safetensors.torch.load((folder / "checkpoint.safetensors").read_bytes())
+
+    def noting(trainer, number, *batch):
+        states[number] = {key: value.clone() for key, value in trainer.state().items()}
+        return step(trainer, number, *batch)
+
+    monkeypatch.setattr(Trainer, "step", noting)
+    train(name, folder, resume=True)
+    assert list(states) == [2, 3]
+    torch.testing.assert_close(states[2], saved, atol=0, rtol=0)
