@@ -33,6 +33,17 @@ def test_documented_commands_parse():
         main.commands[name].make_context(name, arguments)
 
 
+def test_imports_point_one_way():
+    order = "cli demo evaluation pipelines data pretrained plots frechet training sampling guidance flow step backends"
+    order = f"{order} arguments rules schedules convnet files extras".split()
+    for path in (ROOT / "fastguide").rglob("*.py"):
+        if (own := path.relative_to(ROOT).with_suffix("").parts[1]).startswith("__"):
+            continue
+        for imported in re.findall(r"from fastguide(?:\.| import )(\w+)", path.read_text("utf-8")):
+            assert order.index(imported) >= order.index(own), f"{path} imports {imported}"
+    assert not any(re.search(r"(from|import) fastguide\b", p.read_text("utf-8")) for p in ROOT.glob("kernels/**/*.py"))
+
+
 def test_a_step_needs_neither_triton_nor_any_optional_package():
     code = """
 import sys

@@ -131,7 +131,7 @@ class EncodingCache:
             key = _key(content := sample.read())
             if _entry(self.latents, key).exists():
                 return key, None
-            image = images.try_rgb(sample.name, content)
+            image = images.try_rgb(sample.name, content, encoder.size)
             return key, image if isinstance(image, images.Broken) else images.square(image, encoder.size)
 
         with ThreadPoolExecutor(4) as pool:

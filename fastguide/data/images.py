@@ -41,9 +41,15 @@ def open_header(file: IO[bytes]) -> Image.Image:
     return image
 
 
-def to_rgb(content: bytes) -> Image.Image:
-    """Upright, in 8-bit RGB, with transparency laid over white."""
-    image = ImageOps.exif_transpose(open_header(io.BytesIO(content)))
+def to_rgb(content: bytes, side: int | None = None) -> Image.Image:
+    """Upright, in 8-bit RGB, with transparency laid over white.
+
+    If only `side` pixels each way will be kept, a JPEG is decoded at a fraction of its size that leaves twice that.
+    """
+    image: Image.Image = open_header(io.BytesIO(content))
+    if side is not None:
+        image.draft(None, (2 * side, 2 * side))
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
@@ -51,9 +57,9 @@ def to_rgb(content: bytes) -> Image.Image:
     return image.convert("RGB")
 
 
-def try_rgb(name: str, content: bytes) -> Image.Image | Broken:
+def try_rgb(name: str, content: bytes, side: int | None = None) -> Image.Image | Broken:
     try:
-        return to_rgb(content)
+        return to_rgb(content, side)
     except Image.UnidentifiedImageError:
         return Broken(name, "not an image")
     except UNREADABLE as error:

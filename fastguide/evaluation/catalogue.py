@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fastguide.extras import require
+from fastguide.pretrained import DEFAULT_CLIP
 from fastguide.training.settings import Checked, setting
-
-DEFAULT_CLIP = "ViT-B-32-quickgelu:openai"
 
 
 class Entry(NamedTuple):

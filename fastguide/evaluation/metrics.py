@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastguide.data.images import as_bytes
 from fastguide.evaluation.catalogue import METRICS
-from fastguide.evaluation.weights import loading, weights_file
+from fastguide.pretrained.weights import loading, weights_file
 
 Measure = Callable[[Sequence[Image], Sequence[str]], Tensor]
 
@@ -22,7 +22,7 @@ class Metric(NamedTuple):
 
 
 def _cosine(name: str, device: torch.device, **preprocessing: object) -> Measure:
-    from fastguide.evaluation.clip import Clip
+    from fastguide.pretrained.clip import Clip
 
     clip = Clip(name, device, **preprocessing)
     return lambda images, captions: (clip.embed_images(images) * clip.embed_captions(captions)).sum(1)
@@ -41,7 +41,7 @@ def hpsv2(weights: Mapping[str, str], device: torch.device) -> Measure:
 
 def aesthetic(weights: Mapping[str, str], device: torch.device) -> Measure:
     """LAION's predictor: five linear layers, with nothing between them, on a unit CLIP embedding."""
-    from fastguide.evaluation.clip import Clip
+    from fastguide.pretrained.clip import Clip
 
     path = weights_file(weights["aesthetic"], "sac+logos+ava1-l14-linearMSE.pth", "--aesthetic")
     with loading(str(path)):

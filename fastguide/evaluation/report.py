@@ -12,8 +12,8 @@ from typing import Any
 from fastguide.evaluation.catalogue import METRICS
 from fastguide.evaluation.comparison import Row
 from fastguide.evaluation.estimates import Estimate
-from fastguide.evaluation.plots import plot_grid, plot_trade_off
 from fastguide.files import write_atomically
+from fastguide.plots import plot_grid, plot_trade_off
 
 
 def _markdown_text(text: str) -> str:

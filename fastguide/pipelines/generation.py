@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from fastguide.evaluation.plots import plot_omega
 from fastguide.files import replacing
 from fastguide.pipelines.backbone import Backbone
 from fastguide.pipelines.guide import guide
 from fastguide.pipelines.prompt_memory import remember_prompts
 from fastguide.pipelines.run import Report
+from fastguide.plots import plot_omega
 from fastguide.schedules import Schedule
 
 PLOTTED_PROMPTS = 10

@@ -25,7 +25,7 @@ def guide(pipe: Any, *, omega: Weight, rule: GuidanceRule | None = None, record:
     if "_fastguide_request" in getattr(pipe, "__dict__", ()):
         raise RuntimeError("this pipeline is already inside fg.guide: leave that block first")
     request = make_request(pipe, omega, rule, record)
-    stock = type(pipe)
+    stock: Any = type(pipe)
     with contextlib.ExitStack() as undo:
         if stock.__name__ in request.family.modular:
             request = _install_guider(pipe, request, undo)

@@ -9,9 +9,9 @@ import torch
 from accelerate import Accelerator
 
 from fastguide.data.cache import EncodedDataset
-from fastguide.evaluation.plots import plot_grid, plot_omega
 from fastguide.flow import Cond
 from fastguide.pipelines.backbone import Backbone
+from fastguide.plots import plot_grid, plot_omega
 from fastguide.sampling import sample, time_grid
 from fastguide.schedules import NetworkSchedule
 from fastguide.training import batches

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fastguide.evaluation.catalogue import DEFAULT_CLIP
+from fastguide.pretrained import DEFAULT_CLIP
 from fastguide.training.settings import Checked, setting
 
 PAPER_NEGATIVE = "blurred, blurry, disfigured, ugly, tiling, poorly drawn"

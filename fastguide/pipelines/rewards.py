@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastguide.data.cache import EncodingCache
-from fastguide.evaluation.clip import Clip
 from fastguide.pipelines.backbone import Backbone
 from fastguide.pipelines.families import Prompt
+from fastguide.pretrained.clip import Clip
 from fastguide.training.rewards import checked_output
 
 # reward(images [B, 3, H, W] in [0, 1], captions) -> [B], differentiable in the images.

@@ -8,7 +8,6 @@ from typing import Any
 
 from fastguide.data.cache import EncodedDataset, EncodingCache
 from fastguide.data.sources import survey
-from fastguide.evaluation.clip import Clip
 from fastguide.files import prepare_folder
 from fastguide.flow import Cond, Flow, map_cond
 from fastguide.pipelines.backbone import Backbone, fingerprint, load_backbone
@@ -16,6 +15,7 @@ from fastguide.pipelines.identity import describe
 from fastguide.pipelines.monitor import Trackers, write_pictures
 from fastguide.pipelines.options import ModelOptions, TrainOptions
 from fastguide.pipelines.rewards import LatentJudge, import_reward, try_reward
+from fastguide.pretrained.clip import Clip
 from fastguide.schedules import NetworkSchedule, Provenance
 from fastguide.training import processes
 from fastguide.training.held_out import Comparison, compare_with_constant

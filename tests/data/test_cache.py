@@ -15,7 +15,7 @@ def encode(tmp_path, change=lambda pipe: None, **settings):
     for i, model in enumerate((pipe.vae.encoder, pipe.text_encoder)):
         model.register_forward_pre_hook(lambda _, inputs, i=i: counts.__setitem__(i, counts[i] + len(inputs[0])))
     backbone = Backbone(pipe, torch.device("cpu"), **settings)
-    _, training, held_out, _ = _encode(backbone, tmp_path / "data", TrainOptions(cache=str(tmp_path / "cache")), 24)
+    training, held_out, _ = _encode(backbone, tmp_path / "data", TrainOptions(cache=str(tmp_path / "cache")), 24)
     assert pipe.text_encoder is pipe.text_encoder_2 is None
     return counts, training, held_out
 

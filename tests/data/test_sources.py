@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from fastguide.data.images import to_rgb
+from fastguide.data.images import as_bytes, square, to_rgb
 from fastguide.data.sources import read_images, survey
 
 CAPTIONS = ["a café, at night", 'the "moon"; full', "=1+1"]
@@ -135,3 +135,14 @@ def test_photos_come_upright_opaque_and_in_8_bits():
         Image.fromarray(np.uint16([[70 << 8]])),
     ]
     assert [to_rgb(encoded(image)).getpixel((0, 0)) for image in images] == [(255,) * 3, (70,) * 3, (70,) * 3]
+
+
+def test_a_large_jpeg_decoded_small_gives_the_same_square():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # lying on its side
+    colours = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8))
+    content = encoded(colours.resize((1200, 800)), "JPEG", exif=exif)
+    small, whole = (to_rgb(content, side) for side in (64, None))
+    assert (small.size, whole.size) == ((200, 300), (800, 1200))
+    small, whole = as_bytes(square(image, 64) for image in (small, whole)).float()
+    assert (small - whole).abs().mean() < 1

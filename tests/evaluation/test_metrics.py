@@ -12,7 +12,7 @@ from fastguide.evaluation.catalogue import MetricWeights
 from fastguide.evaluation.metrics import load_metrics
 
 open_clip, transformers = pytest.importorskip("open_clip"), pytest.importorskip("transformers")
-from fastguide.evaluation.clip import Clip  # noqa: E402
+from fastguide.pretrained.clip import Clip  # noqa: E402
 from tests import tiny  # noqa: E402
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
-from fastguide.evaluation.weights import loading
+from fastguide.pretrained.weights import loading
 
 REMEMBERED_CAPTIONS = 4096
 

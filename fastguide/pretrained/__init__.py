@@ -1,0 +1,3 @@
+"""Pretrained models that both training and evaluation use."""
+
+DEFAULT_CLIP = "ViT-B-32-quickgelu:openai"
