@@ -1,4 +1,4 @@
-"""The update of algorithm 1 at the paper's size, R1 included, without the backbone and the reward."""
+"""Whole runs of `fg.train` beside plain loops, and the update of algorithm 1 alone at the paper's size."""
 
 import itertools
 
@@ -7,24 +7,49 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+import fastguide as fg
+from benchmarks import plain_training
 from benchmarks.measure import DEVICE
+from fastguide.demo.models import MlpFlow, plain_classifier
 from fastguide.flow import Flow
 from fastguide.training.graphs import WARMUP_CALLS
 from fastguide.training.loop import make_objective, make_task
-from fastguide.training.settings import make_settings
+from fastguide.training.settings import OBJECTIVES, make_settings
 from fastguide.training.trainer import Trainer
 
 CANDIDATES = {"eager": (False, False), "fastguide": (True, False)}
 if DEVICE == "cuda":
     CANDIDATES["fastguide, CUDA graph"] = (True, True)
+SIDE, BATCH = (64, 128) if DEVICE == "cuda" else (32, 16)  # a CPU takes minutes for one update at the paper's size
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("candidate", ["fastguide", "plain loop"])
+@pytest.mark.parametrize("channels", [1, 10])
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_train(objective, channels, candidate, measure):
+    """The same number of steps, of the same size. The two draw different random numbers, so only time is compared."""
+    torch.manual_seed(0)
+    shape, labels = (channels, 14, 14), torch.eye(10, device=DEVICE).repeat(64, 1)
+    flow, judge = (make(shape, 10).to(DEVICE).eval().requires_grad_(False) for make in (MlpFlow, plain_classifier))
+    data = TensorDataset(torch.randn(len(labels), *shape, device=DEVICE), labels)
+    models = {"reward": judge.log_probability, "features": judge.features, "objective": objective}
+    # Calibration is cut with the run, to keep its share.
+    changes = {"steps": 8, "probe_size": 5} if objective == "rollout" else {"steps": 20}
+    changes |= {"head_start": 0.0} if objective == "gan" else {}
+    calls = {
+        "fastguide": lambda: fg.train(flow, data, negative=0 * labels[0], progress=False, **models, **changes),
+        "plain loop": lambda: plain_training.train(flow, data, settings=make_settings(objective, **changes), **models),
+    }
+    measure(calls[candidate], work=f"train, {objective}", case=f"{channels}x14x14", candidate=candidate, rounds=3)
 
 
 def updates(compile, cuda_graph):
     torch.manual_seed(0)
-    data = TensorDataset(torch.randn(256, 16, 64, 64), torch.randn(256, 768))
+    data = TensorDataset(torch.randn(2 * BATCH, 16, SIDE, SIDE), torch.randn(2 * BATCH, 768))
     flow = Flow(lambda x, s, cond: cond[:, :16, None, None] - x, torch.zeros(768))
     task = make_task(flow, data, torch.device(DEVICE), reward=None, features=None, compile=compile, backend="auto")
-    trainer = Trainer(make_objective("gan", task, make_settings("gan", "paper"), 0), 0, cuda_graph)
+    trainer = Trainer(make_objective("gan", task, make_settings("gan", "paper", batch_size=BATCH), 0), 0, cuda_graph)
     batch = trainer.objective.draw(0, *(v.to(DEVICE) for v in data.tensors), np.random.default_rng(0))
     return (trainer.update(batch, trainer.objective.phase(step)) for step in itertools.count())
 
@@ -38,4 +63,11 @@ def test_update(candidate, measure):
         next(run)
     # Four calls hold one R1 penalty, as the paper's interval does.
     rounds = 9 if DEVICE == "cuda" else 2
-    measure(lambda: next(run), work="training update", case="128x16x64x64", candidate=candidate, calls=4, rounds=rounds)
+    measure(
+        lambda: next(run),
+        work="training update",
+        case=f"{BATCH}x16x{SIDE}x{SIDE}",
+        candidate=candidate,
+        calls=4,
+        rounds=rounds,
+    )

@@ -1,0 +1,153 @@
+"""The work behind each command, once its models are loaded, beside the plain way to do the same."""
+
+import dataclasses
+import itertools
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastguide as fg
+from benchmarks.measure import DEVICE
+
+diffusers, open_clip = pytest.importorskip("diffusers"), pytest.importorskip("open_clip")
+from PIL import Image, ImageOps  # noqa: E402
+
+from fastguide.data.cache import EncodingCache  # noqa: E402
+from fastguide.data.images import as_bytes  # noqa: E402
+from fastguide.data.sources import in_batches  # noqa: E402
+from fastguide.evaluation.catalogue import MetricWeights  # noqa: E402
+from fastguide.evaluation.comparison import Comparison, Protocol  # noqa: E402
+from fastguide.evaluation.metrics import Metric, load_metrics  # noqa: E402
+from fastguide.evaluation.scoring import score  # noqa: E402
+from fastguide.pipelines.backbone import Backbone  # noqa: E402
+from fastguide.pipelines.generation import write_samples  # noqa: E402
+from tests import tiny  # noqa: E402
+
+pytestmark = pytest.mark.thorough
+SIDE, STEPS, BATCH = 64, 8, 8
+
+
+@pytest.fixture(params=[16, 160])
+def photos(request, tmp_path):
+    """Photo-sized, with a caption of its own each."""
+    for i in range(request.param):
+        tiny.picture(i, (640, 480)).save(tmp_path / f"{i:03}.jpg")
+        (tmp_path / f"{i:03}.txt").write_text(f"a photo of {i} people riding horses along a beach at sunset")
+    return sorted(tmp_path.glob("*.jpg"))
+
+
+def captions(files):
+    return [file.with_suffix(".txt").read_text() for file in files]
+
+
+@pytest.fixture
+def fresh(tmp_path_factory):
+    """Makes an empty folder, so that no round finds the last one's results."""
+    return lambda: Path(tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp()))
+
+
+@pytest.fixture
+def backbone():
+    """A tiny Flux with one text encoder of T5-small's size."""
+    from transformers import T5Config, T5EncoderModel
+
+    pipe = tiny.pipeline("flux")
+    pipe.text_encoder_2 = T5EncoderModel(T5Config(vocab_size=256)).eval()
+    pipe.transformer = type(pipe.transformer).from_config(dict(pipe.transformer.config) | {"joint_attention_dim": 512})
+    return Backbone(pipe.to(DEVICE), torch.device(DEVICE), SIDE, tiny.LENGTH)
+
+
+def stock_images(pipe, prompts, omega, first):
+    seeds = [torch.Generator().manual_seed(first + i) for i in range(len(prompts))]
+    options = {"height": SIDE, "width": SIDE, "num_inference_steps": STEPS, "max_sequence_length": tiny.LENGTH}
+    negatives = ["blurry"] * len(prompts)
+    return pipe(prompts, negative_prompt=negatives, true_cfg_scale=omega + 1, generator=seeds, **options).images
+
+
+@pytest.mark.parametrize("candidate", ["fastguide", "open_clip"])
+def test_score(photos, candidate, measure, monkeypatch):
+    model, preprocess = open_clip.create_model_from_pretrained("ViT-B-32-quickgelu", "openai", device=DEVICE)
+
+    @torch.no_grad()
+    def plain():
+        total = 0
+        for files in in_batches(photos, 32):
+            images = torch.stack([preprocess(Image.open(file)) for file in files]).to(DEVICE)
+            tokens = open_clip.tokenize(captions(files)).to(DEVICE)
+            total += float((model.encode_image(images, True) * model.encode_text(tokens, True)).sum())
+        return total / len(photos)
+
+    metrics = load_metrics(["clip"], dataclasses.asdict(MetricWeights()), torch.device(DEVICE))
+
+    def ours():
+        monkeypatch.setattr("fastguide.pretrained.clip.REMEMBERED_CAPTIONS", 0)  # or a repeat would find them all known
+        return score(photos[0].parent, len(photos), None, metrics, 32)["clip"].value
+
+    if len(photos) == 16:
+        assert ours() == pytest.approx(plain(), abs=1e-4)
+    call = ours if candidate == "fastguide" else plain
+    measure(call, work="score", case=f"{len(photos)} photos", candidate=candidate, rounds=1)
+
+
+@pytest.mark.parametrize("candidate", ["fastguide", "plain loop"])
+def test_caching(photos, backbone, candidate, fresh, measure):
+    def ours():
+        cache = EncodingCache(fresh(), "images", "text", backbone.text_length)
+        return cache.fill(photos[0].parent, backbone, len(photos), 0)[0][0][0]
+
+    def plain():
+        out = fresh()
+        for number, files in enumerate(in_batches(photos, 64)):
+            pixels = as_bytes(ImageOps.fit(Image.open(file), (SIDE, SIDE)) for file in files) / 255
+            torch.save([backbone.encode_images(pixels), backbone.encode_prompts(captions(files))], out / f"{number}.pt")
+        return torch.load(out / "0.pt")[0][0].cpu()
+
+    torch.testing.assert_close(ours(), plain(), atol=0.05, rtol=0.05)
+    call = ours if candidate == "fastguide" else plain
+    measure(call, work="caching", case=f"{len(photos)} photos", candidate=candidate, rounds=3)
+
+
+@pytest.mark.parametrize("candidate", ["fastguide", "plain loop"])
+def test_sample_command(photos, backbone, candidate, fresh, measure):
+    def ours():
+        options = {"num_inference_steps": STEPS, "negative_prompt": "blurry"}
+        write_samples(backbone, fg.Constant(3), captions(photos), out := fresh(), 0, BATCH, **options)
+        del backbone.pipe.encode_prompt  # the command's memory of prompts
+        return as_bytes([Image.open(next(out.glob("00000*.png")))])
+
+    def plain():
+        out = fresh()
+        for number, prompts in enumerate(in_batches(captions(photos), BATCH)):
+            for i, image in enumerate(stock_images(backbone.pipe, prompts, 3, number * BATCH), number * BATCH):
+                image.save(out / f"{i}.png")
+        return as_bytes([Image.open(out / "0.png")])
+
+    if len(photos) == 16:
+        torch.testing.assert_close(ours(), plain(), atol=1, rtol=0)
+    call = ours if candidate == "fastguide" else plain
+    measure(call, work="sample command", case=f"{len(photos)} prompts", candidate=candidate, rounds=1)
+
+
+@pytest.mark.parametrize("candidate", ["fastguide", "plain loop"])
+def test_eval(photos, backbone, candidate, fresh, measure):
+    """Three constant weights. The metric costs nothing here, since `test_score` times a real one."""
+    weights, metric = (1.5, 4, 6.5), Metric(lambda images, _: as_bytes(images).float().mean((1, 2, 3)), False)
+
+    def ours():
+        protocol = Protocol(photos[0].parent, len(photos), 0, BATCH, STEPS, "blurry", {})
+        rows = Comparison(backbone, {"clip": metric}, protocol, fresh()).run({w: fg.Constant(w) for w in weights})
+        del backbone.pipe.encode_prompt
+        return [row.estimates["clip"].value for row in rows]
+
+    def plain():
+        totals = dict.fromkeys(weights, 0)
+        for omega, (number, prompts) in itertools.product(weights, enumerate(in_batches(captions(photos), BATCH))):
+            totals[omega] += metric.measure(stock_images(backbone.pipe, prompts, omega, number * BATCH), prompts).sum()
+        return [float(total) / len(photos) for total in totals.values()]
+
+    if len(photos) == 16:
+        assert ours() == pytest.approx(plain(), abs=0.01)
+    call = ours if candidate == "fastguide" else plain
+    measure(call, work="eval", case=f"{len(photos)} prompts", candidate=candidate, rounds=1)
