@@ -7,7 +7,7 @@ import click
 
 from fastguide.cli.declared import build, options_of
 from fastguide.cli.sample import SCHEDULE_HELP
-from fastguide.evaluation.catalogue import METRICS, MetricWeights, parse_metrics
+from fastguide.evaluation.catalogue import METRICS, MetricWeights, extras_of, parse_metrics
 from fastguide.evaluation.sweeps import SWEEPS
 from fastguide.extras import require
 from fastguide.files import prepare_folder
@@ -35,7 +35,7 @@ from fastguide.pipelines.options import PAPER_NEGATIVE, ModelOptions
 def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
     """Compare schedules on the pipeline MODEL, with the captions and real images of DATA."""
     names = parse_metrics(values["metrics"])
-    require("data", "pipelines", "statistics")
+    require("pipelines", *extras_of(names))
     from fastguide.data.sources import survey
     from fastguide.evaluation.comparison import Comparison, Protocol
     from fastguide.evaluation.metrics import load_metrics

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, options_of
-from fastguide.evaluation.catalogue import METRICS, MetricWeights, parse_metrics
+from fastguide.evaluation.catalogue import METRICS, MetricWeights, extras_of, parse_metrics
 from fastguide.extras import require
 
 
@@ -22,7 +22,7 @@ def score(data: Path, metrics: str, reference: Path | None, batch_size: int, as_
     names = parse_metrics(metrics)
     if reference is None and (distances := [name for name in names if METRICS[name].frechet]):
         raise ValueError(f"{distances[0]} is a distance to real images: name them with --reference")
-    require("data", "statistics")
+    require(*extras_of(names))
     from fastguide.data.sources import survey
     from fastguide.evaluation import scoring
     from fastguide.evaluation.metrics import load_metrics

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from PIL.Image import Image
 
 from fastguide.data import images
-from fastguide.data.tables import READERS, captions_of, decode, read_rows, read_text
+from fastguide.data.tables import READERS, as_row, captions_of, decode, read_rows, read_text
 
 T = TypeVar("T")
 FILE_COLUMNS = ("file_name", "filename", "image", "image_path", "file", "path", "jpg", "png", "webp")
@@ -85,7 +85,7 @@ def _coco(path: Path) -> Iterator[Sample]:
     folder = next((folder for folder in folders if (folder / notes[0][0]).is_file()), here.parent / split)
     for name, note in notes:
         place = f"{path}, annotation {note.get('id')}"
-        yield from _from_file(folder / name, captions_of(note, place), place)
+        yield from _from_file(folder / name, captions_of(as_row(note, place), place), place)
 
 
 def _pairs(files: list[Path]) -> Iterator[Sample]:
@@ -118,7 +118,8 @@ def _tar(path: Path) -> Iterator[Sample]:
                     content = {suffix: archive.extractfile(part).read() for suffix, part in parts.items()}  # type: ignore[union-attr]
                     text = next((decode(content[suffix]) for suffix in CAPTION_SUFFIXES if suffix in content), None)
                     row = json.loads(content[".json"]) if text is None and ".json" in content else {"text": text}
-                    yield from _from_bytes(place, content[Path(image.name).suffix.lower()], captions_of(row, place))
+                    captions = captions_of(as_row(row, place), place)
+                    yield from _from_bytes(place, content[Path(image.name).suffix.lower()], captions)
     except (tarfile.TarError, EOFError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is truncated or not a tar shard ({error})") from error
 

@@ -90,8 +90,6 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Row]]:
                 row = json.loads(line)
             except ValueError as error:
                 raise ValueError(f"{path}, line {number}: not JSON ({error})") from error
-            if not isinstance(row, dict):
-                raise ValueError(f"{path}, line {number}: expected a JSON object")
             yield f"{path}, line {number}", row
 
 
@@ -109,10 +107,17 @@ def _parquet(path: Path) -> Iterator[tuple[str, Row]]:
 READERS = {".csv": _delimited, ".tsv": _delimited, ".jsonl": _json_lines, ".parquet": _parquet}
 
 
+def as_row(value: Any, place: str) -> Row:
+    """`value` with lower-case column names."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{place}: expected a JSON object")
+    return {_key(name): cell for name, cell in value.items()}
+
+
 def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
     """Each row, with lower-case column names, and where it stands."""
     for place, row in READERS[path.suffix.lower()](path):
-        yield place, {_key(name): value for name, value in row.items()}
+        yield place, as_row(row, place)
 
 
 def clean(caption: str) -> str:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fastguide.extras import require
 from fastguide.pretrained import DEFAULT_CLIP
 from fastguide.training.settings import Checked, setting
 
@@ -39,5 +38,8 @@ def parse_metrics(text: str) -> list[str]:
     names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
     if not names or not set(names) <= METRICS.keys():
         raise ValueError(f"the metrics must be among {', '.join(METRICS)}, got {text!r}")
-    require(*(METRICS[name].extra for name in names))
     return names
+
+
+def extras_of(names: list[str]) -> list[str]:
+    return ["data", "statistics", *(METRICS[name].extra for name in names)]

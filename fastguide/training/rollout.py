@@ -67,6 +67,8 @@ class Rollout(Objective):
         self.compiled_loss = task.compiled(self.loss)
         most = settings.reference_size if task.features else MAX_REFERENCE_ELEMENTS // math.prod(task.latent_shape)
         features, embeddings = held_out.real_data(task, settings, max(2, min(settings.reference_size, most)))
+        if len(features) < 2:
+            raise ValueError("the rollout objective compares distributions: the dataset needs more than one sample")
         self.prompt_scale = PROMPT_SPREAD * spread(features) / spread(F.normalize(embeddings.float())).clamp(min=1e-2)
         self.real = self.paired(features, embeddings)
         self.register_buffer("scales", self.real.new_ones(2))

@@ -121,3 +121,9 @@ def test_help_imports_no_torch():
     assert "--shared-noise" in result.stdout
     assert "click" in result.stderr
     assert " torch" not in result.stderr
+
+
+def test_one_line_installs_all_that_a_command_lacks(run, monkeypatch):
+    for module in ("open_clip", "scipy", "PIL"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert run("score", "photos", fails=True).stderr.endswith("pip install open_clip_torch pillow scipy\n")

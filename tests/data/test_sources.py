@@ -76,7 +76,7 @@ LAYOUTS = {
     "coco": {f"val2014/{n}": c for n, c in FILES.items()} | {"annotations/captions_val2014.json": json.dumps(COCO)},
     "tar": {"00.tar": tar(FILES | beside(".txt")), "00.parquet": parquet(url=["beside the shard"])},
     "tar with json": {
-        "00.tar": tar(FILES | beside(".json", lambda caption: json.dumps({"caption": caption}).encode()))
+        "00.tar": tar(FILES | beside(".json", lambda caption: json.dumps({"Caption": caption}).encode()))
     },
     "parquet shard": {
         "data/0.parquet": parquet(image=[{"bytes": c, "path": n} for n, c in FILES.items()], caption=CAPTIONS)
@@ -109,6 +109,7 @@ def test_layouts(layout, tmp_path):
         ({"0.tar": tar({"/0.png": b""})}, "points outside its folder"),
         ({"0.tar": tar(FILES)}, "0.png: the caption is missing"),
         ({"0.tar": tar(FILES | beside(".txt"))[:560]}, "truncated"),
+        ({"0.tar": tar(FILES | beside(".json", lambda _: b"7"))}, "0.png: expected a JSON object"),
         ({"0.parquet": b"PAR1"}, "truncated or not Parquet"),
         ({"captions.json": "[]"}, "not a COCO captions file"),
         ({"big.png": encoded(Image.new("1", (12_000, 12_000))), "big.txt": "big"}, "big.png has more than"),

@@ -130,6 +130,7 @@ def test_a_run_is_never_overwritten(tmp_path):
         ({"learning_rate": 1}, "no setting learning_rate"),
         ({"steps": 0}, "steps must lie in"),
         ({"lr": math.nan}, "lr must lie in"),
+        ({"objective": "rollout", "dataset": [PROBLEM.dataset[0]]}, "more than one sample"),
         ({"dataset": []}, "dataset is empty"),
         ({"dataset": TensorDataset(torch.ones(4, 2))}, r"pair \(latent, cond\)"),
         ({"negative": torch.zeros(5)}, "negative is one cond"),
