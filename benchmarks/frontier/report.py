@@ -21,7 +21,7 @@ def curves_of(name, field="distance"):
     """{curve: [(accuracy, distance)]}. Every sweep starts at the unguided point, which is its weight zero."""
     curves, points = {}, read_points(name)
     order = {text: place for notations in HEURISTICS.values() for place, text in enumerate(notations)}
-    for point in sorted(points, key=lambda point: order.get(point["key"], 0)):
+    for point in sorted(points, key=lambda point: order.get(point["key"], len(order))):
         swept = point["curve"] in HEURISTICS and point["curve"] != "constant"
         start = [(points[0]["accuracy"], points[0][field])] if swept else []
         curves.setdefault(point["curve"], start).append((point["accuracy"], point[field]))
