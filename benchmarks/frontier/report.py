@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from benchmarks.frontier.sweep import HEURISTICS, ROOT, read_points
+from benchmarks.frontier.sweep import HEURISTICS, ROOT, WITHOUT_CLIP, read_points
 from benchmarks.frontier.testbeds import CLASS_CONDITIONAL, NAMES, TEXT_TO_IMAGE
 from fastguide.files import write_atomically
 from fastguide.plots import plot_trade_off
@@ -48,7 +48,8 @@ def publish():
         "# Results: alignment against distance\n",
         "Written by `python -m benchmarks.frontier`. [The method](../method.md#the-evidence).\n",
         "Each cell is the least Frechet distance, in the judge's features, at which a method reaches the accuracy. "
-        "Lower is better, and a dash means that no run of it got there. Rollout has one figure for each seed.\n",
+        "Lower is better, and a dash means that no run of it got there. Rollout has one figure for each seed. On "
+        "text-to-image its first figure is with CLIP, and its second with a classifier as the reward and features.\n",
         "![The frontier](frontier.png)\n",
         "| testbed | accuracy | constant | best heuristic | gan | mmd-sc | mmd-mc | rollout | heuristic / rollout |",
         "|---" * 9 + "|",
@@ -58,7 +59,7 @@ def publish():
         if not (curves := curves_of(*source)):
             continue
         heuristics = [curves[curve] for curve in HEURISTICS if curve in curves]
-        dials = [points for curve, points in curves.items() if curve.startswith("rollout")]
+        dials = [points for curve, points in curves.items() if curve.startswith(("rollout", WITHOUT_CLIP))]
         for accuracy in levels(curves):
             groups = [[curves["constant"]], heuristics, *([curves.get(o, [])] for o in ("gan", "mmd-sc", "mmd-mc"))]
             others = [least_distance(group, accuracy) for group in groups]

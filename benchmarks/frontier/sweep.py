@@ -14,6 +14,7 @@ STEPS = 16
 SEEDS = (0, 1, 2)
 STRENGTHS = (0, 0.15, 0.3, 0.4, 0.5, 0.65, 0.8, 1)
 REWARD_WEIGHTS = (0.05, 0.25, 1.5)  # the paper's objectives have no dial, so each seed takes one of these
+WITHOUT_CLIP = "classifier in place of CLIP"
 GRIDS = [(8, 1), (32, 1), (128, 1), (32, 3)]
 # Late intervals do best, so they get the finer sweep of weights.
 PLACES = {
@@ -39,6 +40,9 @@ def jobs(name, testbed):
         yield from ((curve, text, functools.partial(parse_schedule, text), {}) for text in notations)
     for seed, k in itertools.product(seeds, STRENGTHS):
         yield f"rollout, seed {seed}", f"strength {k}", dial(seed, k), {}
+    without_clip = functools.cache(lambda: testbed.learn_without_clip())
+    for k in (0, 0.3, 0.6, 1) if name == TEXT_TO_IMAGE else ():
+        yield WITHOUT_CLIP, f"strength {k}", lambda k=k: without_clip().at_strength(k), {}
     for steps, shift in GRIDS if name == "fashion-mlp" else ():
         for curve, schedule in {"grids: rollout 0.5": dial(0, 0.5), "grids: constant 1": lambda: 1.0}.items():
             yield curve, f"{steps} steps, shift {shift}", schedule, {"steps": steps, "shift": shift}

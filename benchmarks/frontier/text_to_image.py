@@ -17,7 +17,7 @@ from transformers import AutoImageProcessor, Dinov2Model
 
 import fastguide as fg
 from fastguide.demo.fashion import CAPTIONS, DEBIAN_FOLDER, load_fashion
-from fastguide.demo.models import residual_classifier
+from fastguide.demo.models import plain_classifier, residual_classifier
 from fastguide.demo.testbed import CountedRows, classifier_loss, fit
 from fastguide.evaluation.catalogue import MetricWeights
 from fastguide.files import write_atomically
@@ -47,6 +47,11 @@ class Verdict(NamedTuple):
     rows: float
 
 
+def grey(images):
+    """The pipeline's images as Fashion-MNIST's."""
+    return 2 * images[..., 2:-2, 2:-2].mean(1, keepdim=True) - 1
+
+
 class TextToImage:
     def __init__(self, folder):
         if not (folder / "pipeline").exists():
@@ -56,10 +61,10 @@ class TextToImage:
         self.backbone.pipe.to(device)
         self.prompts = self.backbone.encode_prompts([*CAPTIONS, PAPER_NEGATIVE])
         self.backbone.drop_text_encoders()
-        data, self.held_out = load_fashion(DEBIAN_FOLDER, device, side=28)
+        self.data, self.held_out = load_fashion(DEBIAN_FOLDER, device, side=28)
         self.classifier, path = residual_classifier((1, 28, 28), 10), folder / "judge.safetensors"
         if not path.exists():
-            trained = fit(self.classifier, classifier_loss, data, 1000, "judge")
+            trained = fit(self.classifier, classifier_loss, self.data, 1000, "judge")
             write_atomically(path, safetensors.torch.save(trained.state_dict()))
         self.classifier.load_state_dict(safetensors.torch.load_file(path))
         self.classifier.to(device).eval()
@@ -76,6 +81,28 @@ class TextToImage:
             print(comparison and comparison.verdict(), comparison)
         return fg.load_schedule(out)
 
+    def learn_without_clip(self):
+        """The same rollout run with the other testbeds' kind of reward and features, to tell CLIP's part apart."""
+        torch.manual_seed(1)
+        model = fit(plain_classifier((1, 28, 28), 10), classifier_loss, self.data, 1000, "reward")
+        latents = torch.cat(list(self.encoded(self.data.pixels[:4000])))
+        conds = [take(self.prompts, label) | {"label": label} for label in range(10)]
+        labels = self.data.cond.argmax(1).tolist()
+        dataset = [(latent, conds[label]) for latent, label in zip(latents, labels, strict=False)]
+        pixels = functools.lru_cache(1)(lambda x: grey(self.backbone.decode(x)))
+        return fg.train(
+            self.backbone.velocity,
+            dataset,
+            negative=take(self.prompts, -1) | {"label": torch.tensor(-1)},
+            reward=lambda x, cond: model.log_probability(pixels(x), cond["label"]),
+            features=lambda x: model.features(pixels(x)),
+            **self.backbone.flow_options() | RUNS["rollout"],
+        )
+
+    def encoded(self, pixels):
+        images = F.pad(pixels / 2 + 0.5, (2, 2, 2, 2)).expand(-1, 3, -1, -1)
+        return map(self.backbone.encode_images, images.split(100))
+
     def features(self, batches):
         """DINOv2's and the classifier's, for batches of latents."""
         found = []
@@ -83,14 +110,12 @@ class TextToImage:
             images = self.backbone.decode(latents)
             larger = F.interpolate(images, DINOV2_SIDE, mode="bicubic").clamp(0, 1)
             inputs = self.processor(larger, do_rescale=False, return_tensors="pt")
-            grey = 2 * images[..., 2:-2, 2:-2].mean(1, keepdim=True) - 1
-            found.append((self.dinov2(**inputs).pooler_output, self.classifier.features(grey)))
+            found.append((self.dinov2(**inputs).pooler_output, self.classifier.features(grey(images))))
         return [torch.cat(column) for column in zip(*found, strict=True)]
 
     @functools.cached_property
     def real(self):
-        images = F.pad(self.held_out.pixels[:REFERENCES] / 2 + 0.5, (2, 2, 2, 2)).expand(-1, 3, -1, -1)
-        return [moments(each) for each in self.features(map(self.backbone.encode_images, images.split(100)))]
+        return [moments(each) for each in self.features(self.encoded(self.held_out.pixels[:REFERENCES]))]
 
     @torch.no_grad()
     def assess(self, omega, **options):
