@@ -20,7 +20,6 @@ from fastguide.training.trainer import Trainer
 CANDIDATES = {"eager": (False, False), "fastguide": (True, False)}
 if DEVICE == "cuda":
     CANDIDATES["fastguide, CUDA graph"] = (True, True)
-SIDE, BATCH = (64, 128) if DEVICE == "cuda" else (32, 16)  # a CPU takes minutes for one update at the paper's size
 
 
 @pytest.mark.thorough
@@ -46,14 +45,15 @@ def test_train(objective, channels, candidate, measure):
 
 def updates(compile, cuda_graph):
     torch.manual_seed(0)
-    data = TensorDataset(torch.randn(2 * BATCH, 16, SIDE, SIDE), torch.randn(2 * BATCH, 768))
+    data = TensorDataset(torch.randn(256, 16, 64, 64), torch.randn(256, 768))
     flow = Flow(lambda x, s, cond: cond[:, :16, None, None] - x, torch.zeros(768))
     task = make_task(flow, data, torch.device(DEVICE), reward=None, features=None, compile=compile, backend="auto")
-    trainer = Trainer(make_objective("gan", task, make_settings("gan", "paper", batch_size=BATCH), 0), 0, cuda_graph)
+    trainer = Trainer(make_objective("gan", task, make_settings("gan", "paper"), 0), 0, cuda_graph)
     batch = trainer.objective.draw(0, *(v.to(DEVICE) for v in data.tensors), np.random.default_rng(0))
     return (trainer.update(batch, trainer.objective.phase(step)) for step in itertools.count())
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="a CPU takes many minutes to compile and run it")
 @pytest.mark.parametrize("candidate", CANDIDATES)
 def test_update(candidate, measure):
     compile, cuda_graph = CANDIDATES[candidate]
@@ -62,12 +62,4 @@ def test_update(candidate, measure):
     for _ in range(4 * (WARMUP_CALLS + 1) if cuda_graph else 0):
         next(run)
     # Four calls hold one R1 penalty, as the paper's interval does.
-    rounds = 9 if DEVICE == "cuda" else 2
-    measure(
-        lambda: next(run),
-        work="training update",
-        case=f"{BATCH}x16x{SIDE}x{SIDE}",
-        candidate=candidate,
-        calls=4,
-        rounds=rounds,
-    )
+    measure(lambda: next(run), work="training update", case="128x16x64x64", candidate=candidate, calls=4)

@@ -1,5 +1,6 @@
 """Pictures, drawn without pyplot so that they touch no global state and need no display."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -60,9 +61,11 @@ def plot_trade_off(
     panels: Mapping[str, Mapping[str, Sequence[tuple[float, float]]]], x: str, y: str, path: Path, log: bool = False
 ) -> None:
     """Alignment against distance: a panel for each title, and in it a line of points for each name."""
-    figure = Figure((3 + 4 * len(panels), 4), layout="constrained")
+    columns, rows = min(len(panels), 3), math.ceil(len(panels) / 3)
+    figure = Figure((3 + 4 * columns, 4 * rows), layout="constrained")
     lines: dict[str, Any] = {}
-    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    for place, (title, curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
         for name, points in curves.items():
             index = list(lines).index(name) if name in lines else len(lines)
             style = {"color": f"C{index % 10}", "marker": "osD^v<>"[index // 10 % 7], "markersize": 4}
