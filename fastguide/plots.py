@@ -68,8 +68,8 @@ def plot_trade_off(
         axes = figure.add_subplot(rows, columns, place)
         for name, points in curves.items():
             index = list(lines).index(name) if name in lines else len(lines)
-            style = {"color": f"C{index % 10}", "marker": "osD^v<>"[index // 10 % 7], "markersize": 4}
-            (lines[name],) = axes.plot(*zip(*points, strict=True), **style)
+            color, marker = f"C{index % 10}", "osD^v<>"[index // 10 % 7]
+            (lines[name],) = axes.plot(*zip(*points, strict=True), color=color, marker=marker, markersize=4)
         axes.set(xlabel=x, ylabel=y, yscale="log" if log else "linear", title=title)
     _legend(figure, list(lines.values()), list(lines))
     save(figure, path)
