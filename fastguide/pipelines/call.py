@@ -49,12 +49,6 @@ def _fusable(scheduler: Any) -> bool:
     return type(scheduler).__name__ == "FlowMatchEulerDiscreteScheduler" and plain
 
 
-@functools.lru_cache(maxsize=8)
-def _placeholder(batch: int) -> Tensor:
-    """Has no elements, so the pipeline's arithmetic on it costs nothing, and launches nothing on a GPU."""
-    return torch.empty(batch, 2, 1, 0, 1, device="cpu")
-
-
 class GuidedCall:
     def __init__(self, request: Request, pipe: Any, prompts: int) -> None:
         self.request, self.family, self.pipe, self.prompts = request, request.family, pipe, prompts
@@ -89,7 +83,8 @@ class GuidedCall:
         else:
             self.joint_pass(model, arguments)
         self.listen(model)
-        return (_placeholder(len(arguments[self.family.batched[0]])),)
+        # With no elements, the pipeline's own arithmetic on it costs next to nothing.
+        return (torch.empty(len(arguments[self.family.batched[0]]), 2, 1, 0, 1, device="cpu"),)
 
     def evaluate(self, model: Any, arguments: Arguments) -> Tensor:
         velocity = self.family.velocity(model(**arguments)[0], model.config)
