@@ -8,7 +8,7 @@ import timeit
 import torch
 
 import fastguide as fg
-from fastguide import arguments
+from fastguide.step import arguments
 from fastguide_kernels import launch, plan
 from tests.kernels import offline
 

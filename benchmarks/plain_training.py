@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fastguide.convnet import ConvNet
+from fastguide.schedules.convnet import ConvNet
 from fastguide_kernels.twin.network import fourier
 
 

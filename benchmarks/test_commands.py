@@ -18,11 +18,11 @@ from fastguide.data.cache import EncodingCache  # noqa: E402
 from fastguide.data.images import as_bytes  # noqa: E402
 from fastguide.data.sources import in_batches  # noqa: E402
 from fastguide.evaluation.catalogue import MetricWeights  # noqa: E402
-from fastguide.evaluation.comparison import Comparison, Protocol  # noqa: E402
 from fastguide.evaluation.metrics import Metric, load_metrics  # noqa: E402
 from fastguide.evaluation.scoring import score  # noqa: E402
-from fastguide.pipelines.backbone import Backbone  # noqa: E402
-from fastguide.pipelines.generation import write_samples  # noqa: E402
+from fastguide.workflows.backbone import Backbone  # noqa: E402
+from fastguide.workflows.comparison import Comparison, Protocol  # noqa: E402
+from fastguide.workflows.generation import write_samples  # noqa: E402
 from tests import tiny  # noqa: E402
 
 pytestmark = pytest.mark.thorough

@@ -11,7 +11,7 @@ import fastguide as fg
 from benchmarks import plain_training
 from benchmarks.measure import DEVICE
 from fastguide.demo.models import MlpFlow, plain_classifier
-from fastguide.flow import Flow
+from fastguide.sampling.flow import Flow
 from fastguide.training.graphs import WARMUP_CALLS
 from fastguide.training.loop import make_objective, make_task
 from fastguide.training.settings import OBJECTIVES, make_settings

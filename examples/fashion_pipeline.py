@@ -23,9 +23,9 @@ from transformers import AutoTokenizer, CLIPTextConfig, CLIPTextModel, CLIPToken
 
 from fastguide.demo.fashion import CAPTIONS, DEBIAN_FOLDER, load_fashion
 from fastguide.demo.testbed import Images, fit
-from fastguide.pipelines.backbone import Backbone
-from fastguide.pipelines.options import PAPER_NEGATIVE
-from fastguide.training.processes import default_device
+from fastguide.runtime.processes import default_device
+from fastguide.workflows.backbone import Backbone
+from fastguide.workflows.options import PAPER_NEGATIVE
 
 TEXT_TOKENS = 10
 

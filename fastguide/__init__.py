@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that `fastguide --help` does not wait for torch.
 _HOMES = {
-    "step": ("guided_euler_step", "geometric_stats"),
-    "rules": ("Rescale", "ZeroStar", "APG"),
+    "step.calls": ("guided_euler_step", "geometric_stats"),
+    "step.rules": ("Rescale", "ZeroStar", "APG"),
     "schedules": ("Schedule", "Constant", "Interval", "ClampLinear", "LearnedSchedule", "load_schedule"),
-    "sampling": ("sample",),
+    "sampling.euler": ("sample",),
     "pipelines.guide": ("guide",),
     "pipelines.guider": ("Guider",),
     "training.loop": ("train", "TrainingDiverged"),
@@ -19,10 +19,10 @@ __all__ = [name for name in _MODULE_OF if name != "Guider"]  # which imports dif
 if TYPE_CHECKING:
     from fastguide.pipelines.guide import guide
     from fastguide.pipelines.guider import Guider
-    from fastguide.rules import APG, Rescale, ZeroStar
-    from fastguide.sampling import sample
+    from fastguide.sampling.euler import sample
     from fastguide.schedules import ClampLinear, Constant, Interval, LearnedSchedule, Schedule, load_schedule
-    from fastguide.step import geometric_stats, guided_euler_step
+    from fastguide.step.calls import geometric_stats, guided_euler_step
+    from fastguide.step.rules import APG, Rescale, ZeroStar
     from fastguide.training.loop import TrainingDiverged, train
 
 

@@ -34,8 +34,8 @@ def test_documented_commands_parse():
 
 
 def test_imports_point_one_way():
-    order = "cli demo evaluation pipelines data pretrained plots frechet training sampling guidance flow step backends"
-    order = f"{order} arguments rules schedules convnet files extras".split()
+    order = "cli demo workflows evaluation pretrained data pipelines training sampling plans step schedules runtime"
+    order = order.split()
     for path in (ROOT / "fastguide").rglob("*.py"):
         if (own := path.relative_to(ROOT).with_suffix("").parts[1]).startswith("__"):
             continue

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.sampling import time_grid
+from fastguide.sampling.euler import time_grid
 from tests.gaussians import Gaussians
 from tests.reference import random_schedule
 

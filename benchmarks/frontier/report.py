@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.frontier.sweep import HEURISTICS, ROOT, WITHOUT_CLIP, read_points
 from benchmarks.frontier.testbeds import CLASS_CONDITIONAL, NAMES, TEXT_TO_IMAGE
-from fastguide.files import write_atomically
-from fastguide.plots import plot_trade_off
+from fastguide.evaluation.plots import plot_trade_off
+from fastguide.runtime.files import write_atomically
 
 # Each panel's testbed, and the field of its points that is the distance.
 PANELS = {name: (name, "distance") for name in CLASS_CONDITIONAL} | {

@@ -7,7 +7,7 @@ from benchmarks.measure import DEVICE
 from fastguide.demo.fashion import DEBIAN_FOLDER, load_fashion
 from fastguide.demo.models import ConvFlow, MlpFlow, plain_classifier, residual_classifier
 from fastguide.demo.testbed import Testbed, load_digits
-from fastguide.files import write_atomically
+from fastguide.runtime.files import write_atomically
 
 # A backbone, and the steps that it and the classifiers train for.
 CLASS_CONDITIONAL = {

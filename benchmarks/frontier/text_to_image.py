@@ -20,12 +20,12 @@ from fastguide.demo.fashion import CAPTIONS, DEBIAN_FOLDER, load_fashion
 from fastguide.demo.models import plain_classifier, residual_classifier
 from fastguide.demo.testbed import CountedRows, classifier_loss, fit
 from fastguide.evaluation.catalogue import MetricWeights
-from fastguide.files import write_atomically
-from fastguide.flow import take
-from fastguide.frechet import frechet_distance, moments
-from fastguide.pipelines.backbone import load_backbone
-from fastguide.pipelines.options import PAPER_NEGATIVE, ModelOptions, TrainOptions
-from fastguide.pipelines.training import train_pipeline
+from fastguide.evaluation.frechet import frechet_distance, moments
+from fastguide.runtime.files import write_atomically
+from fastguide.sampling.flow import take
+from fastguide.workflows.backbone import load_backbone
+from fastguide.workflows.options import PAPER_NEGATIVE, ModelOptions, TrainOptions
+from fastguide.workflows.training import train_pipeline
 
 EXAMPLE = Path(__file__).parents[2] / "examples/fashion_pipeline.py"
 SAMPLES, REFERENCES = 1500, 5000

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from fastguide.extras import require
-from fastguide.files import prepare_folder
+from fastguide.runtime.extras import require
+from fastguide.runtime.files import prepare_folder
 from fastguide.training.settings import DEFAULT_OBJECTIVE, OBJECTIVES
 
 

@@ -9,9 +9,9 @@ from fastguide.cli.declared import build, options_of
 from fastguide.cli.sample import SCHEDULE_HELP
 from fastguide.evaluation.catalogue import METRICS, MetricWeights, extras_of, parse_metrics
 from fastguide.evaluation.sweeps import SWEEPS
-from fastguide.extras import require
-from fastguide.files import prepare_folder
-from fastguide.pipelines.options import PAPER_NEGATIVE, ModelOptions
+from fastguide.runtime.extras import require
+from fastguide.runtime.files import prepare_folder
+from fastguide.workflows.options import PAPER_NEGATIVE, ModelOptions
 
 
 @click.command("eval")
@@ -37,13 +37,13 @@ def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
     names = parse_metrics(values["metrics"])
     require("pipelines", *extras_of(names))
     from fastguide.data.sources import survey
-    from fastguide.evaluation.comparison import Comparison, Protocol
     from fastguide.evaluation.metrics import load_metrics
-    from fastguide.evaluation.report import markdown, write_report
-    from fastguide.pipelines.backbone import load_backbone
+    from fastguide.runtime import processes
+    from fastguide.runtime.locks import lock_folder
     from fastguide.schedules.notation import parse_schedule
-    from fastguide.training import processes
-    from fastguide.training.run_folder import lock_folder
+    from fastguide.workflows.backbone import load_backbone
+    from fastguide.workflows.comparison import Comparison, Protocol
+    from fastguide.workflows.report import markdown, write_report
 
     swept = [notation for sweep in values["sweeps"] for notation in SWEEPS[sweep]]
     schedules = {text: parse_schedule(text) for text in (values["baseline"], *swept, *values["notations"]) if text}

@@ -4,9 +4,9 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, options_of
-from fastguide.extras import require
-from fastguide.files import prepare_folder
-from fastguide.pipelines.options import ModelOptions
+from fastguide.runtime.extras import require
+from fastguide.runtime.files import prepare_folder
+from fastguide.workflows.options import ModelOptions
 
 SCHEDULE_HELP = (
     "A weight omega, interval:OMEGA,START,STOP, clamp-linear:OMEGA,FLOOR, or a saved schedule's folder or Hub id."
@@ -32,9 +32,9 @@ def sample(
     """Images from the diffusers pipeline MODEL under any schedule, and a plot of the weights used."""
     require("data", "pipelines")
     from fastguide.data.tables import read_prompts
-    from fastguide.pipelines.backbone import load_backbone
-    from fastguide.pipelines.generation import write_samples
     from fastguide.schedules.notation import parse_schedule
+    from fastguide.workflows.backbone import load_backbone
+    from fastguide.workflows.generation import write_samples
 
     texts = [*prompts, *(read_prompts(prompt_file) if prompt_file else ())]
     if not texts:

@@ -7,7 +7,7 @@ import click
 
 from fastguide.cli.declared import build, options_of
 from fastguide.evaluation.catalogue import METRICS, MetricWeights, extras_of, parse_metrics
-from fastguide.extras import require
+from fastguide.runtime.extras import require
 
 
 @click.command()
@@ -26,7 +26,7 @@ def score(data: Path, metrics: str, reference: Path | None, batch_size: int, as_
     from fastguide.data.sources import survey
     from fastguide.evaluation import scoring
     from fastguide.evaluation.metrics import load_metrics
-    from fastguide.training.processes import default_device
+    from fastguide.runtime.processes import default_device
 
     count = survey(data)
     if reference:

@@ -4,9 +4,9 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, given, options_of
-from fastguide.extras import require
-from fastguide.pipelines.options import ModelOptions, TrainOptions
+from fastguide.runtime.extras import require
 from fastguide.training.settings import DEFAULT_OBJECTIVE, OBJECTIVES, PRESETS, choose_objective, make_settings
+from fastguide.workflows.options import ModelOptions, TrainOptions
 
 KINDS = [kind for kind, _ in OBJECTIVES.values()]
 
@@ -37,8 +37,8 @@ def _defaults(name: str) -> str:
 def train(model: str, data: Path, out: Path, objective: str | None, preset: str | None, **values: Any) -> None:
     """Learn a schedule for the diffusers pipeline MODEL from the captioned images in DATA."""
     require("data", "pipelines", "clip")
-    from fastguide.pipelines.training import train_pipeline
-    from fastguide.training import processes
+    from fastguide.runtime import processes
+    from fastguide.workflows.training import train_pipeline
 
     comparison = train_pipeline(
         model,

@@ -22,8 +22,8 @@ from tqdm.auto import tqdm
 
 from fastguide.data import images
 from fastguide.data.sources import Sample, in_batches, read_samples
-from fastguide.files import write_atomically
-from fastguide.training import processes
+from fastguide.runtime import processes
+from fastguide.runtime.files import write_atomically
 
 VERSION = 1  # of the preprocessing and of the files' content
 KEY_BYTES = 16

@@ -7,8 +7,8 @@ import torch
 
 from fastguide.demo.models import MlpFlow
 from fastguide.demo.testbed import Testbed, Verdict, load_digits
-from fastguide.plots import plot_grid, plot_omega
-from fastguide.sampling import sample, time_grid
+from fastguide.evaluation.plots import plot_grid, plot_omega
+from fastguide.sampling.euler import sample, time_grid
 from fastguide.schedules import ClampLinear, Constant, DialSchedule, Interval, Provenance, Schedule, load_schedule
 from fastguide.schedules.base import SETTINGS_FILE
 

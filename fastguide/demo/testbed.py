@@ -11,11 +11,11 @@ from torch.utils.data import TensorDataset
 from tqdm.auto import trange
 
 from fastguide.demo.models import Classifier, plain_classifier, residual_classifier
-from fastguide.flow import Velocity
-from fastguide.frechet import frechet_distance, moments
-from fastguide.sampling import sample
+from fastguide.evaluation.frechet import frechet_distance, moments
+from fastguide.sampling.euler import sample
+from fastguide.sampling.flow import Velocity
 from fastguide.schedules import NetworkSchedule
-from fastguide.step import Weight
+from fastguide.step.calls import Weight
 from fastguide.training.loop import train
 
 Model = TypeVar("Model", bound=nn.Module)

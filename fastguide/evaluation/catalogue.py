@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fastguide.pretrained import DEFAULT_CLIP
-from fastguide.training.settings import Checked, setting
+from fastguide.runtime.declared import Checked, setting
 
 
 class Entry(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from fastguide.frechet import frechet_distance
+from fastguide.evaluation.frechet import frechet_distance
 
 SCORE_GROUPS = 100
 FEATURE_GROUPS = 10  # each holds a [D, D] matrix

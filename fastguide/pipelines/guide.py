@@ -8,8 +8,8 @@ from typing import Any
 
 from fastguide.pipelines.call import GuidedCall, prepare_options
 from fastguide.pipelines.run import Report, Request, make_request, subclass_calling
-from fastguide.rules import GuidanceRule
-from fastguide.step import Weight
+from fastguide.step.calls import Weight
+from fastguide.step.rules import GuidanceRule
 
 
 @contextlib.contextmanager

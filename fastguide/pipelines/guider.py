@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastguide.pipelines.families import Arguments
 from fastguide.pipelines.run import Request, Run, intercept, make_request
-from fastguide.rules import GuidanceRule
-from fastguide.step import Weight
+from fastguide.step.calls import Weight
+from fastguide.step.rules import GuidanceRule
 
 
 class Guider(BaseGuidance):

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fastguide.guidance import Span, guided_rows, guided_velocity, per_sample, resolve, weight_at
 from fastguide.pipelines.families import Arguments, Family, embed, family_named
 from fastguide.pipelines.identity import check_backbone, denoisers, schedule_of
-from fastguide.rules import GuidanceRule, check_rule
+from fastguide.sampling.guidance import Span, guided_rows, guided_velocity, per_sample, resolve, weight_at
 from fastguide.schedules import BoundSchedule, Constant, Schedule
-from fastguide.step import Weight, guided_euler_step
+from fastguide.step.calls import Weight, guided_euler_step
+from fastguide.step.rules import GuidanceRule, check_rule
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import safetensors.torch
 from torch import Tensor
 
-from fastguide.files import StrPath, replacing
+from fastguide.runtime.files import StrPath, replacing
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "schedule.json"

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastguide.convnet import ConvNet
+from fastguide.schedules.convnet import ConvNet
 from fastguide.schedules.network import NetworkSchedule, inverse_softplus
 from fastguide_kernels.operands import Scalar
 

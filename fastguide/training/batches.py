@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from fastguide.flow import Cond, map_cond
-from fastguide.training import processes
+from fastguide.runtime import processes
+from fastguide.sampling.flow import Cond, map_cond
 
 
 def step_rng(seed: int, step: int, purpose: int) -> np.random.Generator:

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastguide.convnet import ConvNet
 from fastguide.schedules import NetworkSchedule
+from fastguide.schedules.convnet import ConvNet
 from fastguide.training.objective import Task, Tensors
 from fastguide.training.one_step import OneStepObjective
 from fastguide.training.optimiser import Optimiser

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastguide.flow import Cond
-from fastguide.sampling import sample
-from fastguide.step import Weight
-from fastguide.training import batches, processes
+from fastguide.runtime import processes
+from fastguide.sampling.euler import sample
+from fastguide.sampling.flow import Cond
+from fastguide.step.calls import Weight
+from fastguide.training import batches
 from fastguide.training.distances import energy_distance
 from fastguide.training.objective import Task, noise_like
 from fastguide.training.rewards import features_of, judge

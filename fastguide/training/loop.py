@@ -10,13 +10,14 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from fastguide.files import StrPath
-from fastguide.flow import Adjust, Cond, Embed, Flow, Velocity, map_cond
+from fastguide.runtime import processes
+from fastguide.runtime.files import StrPath
+from fastguide.runtime.interrupts import deferred_interrupt
+from fastguide.sampling.flow import Adjust, Cond, Embed, Flow, Velocity, map_cond
 from fastguide.schedules import NetworkSchedule, Provenance
-from fastguide.training import batches, processes
+from fastguide.training import batches
 from fastguide.training.gan import Gan
 from fastguide.training.held_out import mean_reward
-from fastguide.training.interrupts import deferred_interrupt
 from fastguide.training.mmd import MarginalConsistency, SelfConsistency
 from fastguide.training.objective import Features, Objective, Reward, Task
 from fastguide.training.rollout import Rollout

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastguide.flow import Cond, map_cond
+from fastguide.sampling.flow import Cond, map_cond
 from fastguide.schedules import NetworkSchedule
 from fastguide.training.distances import energy_score
 from fastguide.training.objective import Task, Tensors

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fastguide.flow import Cond, Flow
+from fastguide.sampling.flow import Cond, Flow
 from fastguide.schedules import NetworkSchedule
 from fastguide.training.optimiser import Optimiser
 from fastguide.training.settings import Settings

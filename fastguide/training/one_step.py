@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastguide import backends
-from fastguide.flow import Cond, take
+from fastguide.sampling.flow import Cond, take
 from fastguide.schedules import ConvSchedule, LearnedSchedule, NetworkSchedule
-from fastguide.step import geometric_stats
+from fastguide.step import backends
+from fastguide.step.calls import geometric_stats
 from fastguide.training.objective import Objective, Task, Tensors, noise_like
 from fastguide.training.rewards import reward_and_gradient
 from fastguide.training.settings import OneStepSettings

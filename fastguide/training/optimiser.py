@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fastguide.training import processes
+from fastguide.runtime import processes
 
 
 class Optimiser:

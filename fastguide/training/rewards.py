@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from fastguide.flow import Cond, take
+from fastguide.sampling.flow import Cond, take
 from fastguide.training.objective import Task
 
 

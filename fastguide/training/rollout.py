@@ -14,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastguide.flow import Cond
-from fastguide.sampling import time_grid, trajectory
+from fastguide.runtime import processes
+from fastguide.sampling.euler import time_grid, trajectory
+from fastguide.sampling.flow import Cond
 from fastguide.schedules import DialSchedule, Interval
 from fastguide.schedules.dial import hats
-from fastguide.training import held_out, processes
+from fastguide.training import held_out
 from fastguide.training.distances import energy_distance, energy_score
 from fastguide.training.objective import Objective, Task, Tensors, noise_like
 from fastguide.training.rewards import reward_and_gradient

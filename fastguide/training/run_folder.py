@@ -6,9 +6,10 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from fastguide.files import StrPath, write_atomically
+from fastguide.runtime.files import StrPath, write_atomically
+from fastguide.runtime.locks import lock_folder
 from fastguide.schedules.base import SETTINGS_FILE
 from fastguide.training.objective import Tensors
 
@@ -16,17 +17,6 @@ FORMAT_VERSION = 1
 CHECKPOINT_FILE = "checkpoint.safetensors"
 METRICS_FILE = "metrics.jsonl"
 FREE_ON_RESUME = ("reward_batch_size",)  # so that a run that ran out of memory can go on
-
-
-def lock_folder(folder: Path, name: str = ".lock") -> FileLock:
-    """Holds `folder` until released. The system drops the lock if the process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / name, is_singleton=False)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise FileExistsError(f"another run is using {folder}: wait for it, or choose another folder") from None
-    return lock
 
 
 def refuse_existing_run(folder: Path, resume: bool) -> None:

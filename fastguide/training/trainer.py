@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from fastguide.flow import Cond
+from fastguide.runtime import processes
+from fastguide.sampling.flow import Cond
 from fastguide.schedules import NetworkSchedule
-from fastguide.training import processes
 from fastguide.training.batches import in_order, step_rng
 from fastguide.training.graphs import GraphedUpdate, Update
 from fastguide.training.objective import Objective, Tensors, section

@@ -9,8 +9,8 @@ from PIL import Image
 
 import fastguide as fg
 from fastguide.evaluation.metrics import LOADERS
-from fastguide.pipelines.options import ModelOptions
-from fastguide.pipelines.prompt_memory import remember_prompts
+from fastguide.workflows.options import ModelOptions
+from fastguide.workflows.prompt_memory import remember_prompts
 from tests.cli.two_processes import MEASURED, STAND_INS, launch
 
 
@@ -76,8 +76,8 @@ def test_eval_in_two_processes_gives_the_same_table(folders, run, tmp_path, plai
 
 @pytest.mark.parametrize("family", ["sd3", "flux", "qwen", "z-image", "sana"])
 def test_remembered_prompts_are_encoded_once_and_change_no_image(family, folders):
-    from fastguide.pipelines.backbone import load_backbone
-    from fastguide.pipelines.generation import generate
+    from fastguide.workflows.backbone import load_backbone
+    from fastguide.workflows.generation import generate
 
     backbone, passes = load_backbone(str(folders / family), ModelOptions(resolution=32)), []
     backbone.pipe.text_encoder.register_forward_hook(lambda *_: passes.append(1))

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 pytest.importorskip("diffusers")
-from fastguide.pipelines.backbone import Backbone
-from fastguide.pipelines.options import TrainOptions
-from fastguide.pipelines.training import _encode
+from fastguide.workflows.backbone import Backbone
+from fastguide.workflows.options import TrainOptions
+from fastguide.workflows.training import _encode
 from tests import tiny
 
 

@@ -18,8 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import fastguide as fg
-from fastguide import backends
 from fastguide.schedules import DialSchedule
+from fastguide.step import backends
 from fastguide_kernels import plan
 
 TARGETS = {

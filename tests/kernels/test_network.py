@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.sampling import time_grid
+from fastguide.sampling.euler import time_grid
 from tests.reference import DEVICE, latents, random_dial, random_schedule, stats64, step64
 
 

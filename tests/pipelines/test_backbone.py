@@ -10,10 +10,10 @@ from tests.reference import random_schedule
 
 d = pytest.importorskip("diffusers")
 from fastguide.data.cache import EncodingCache  # noqa: E402
-from fastguide.flow import Flow  # noqa: E402
 from fastguide.pipelines.adapters import pack  # noqa: E402
-from fastguide.pipelines.backbone import Backbone  # noqa: E402
-from fastguide.sampling import time_grid  # noqa: E402
+from fastguide.sampling.euler import time_grid  # noqa: E402
+from fastguide.sampling.flow import Flow  # noqa: E402
+from fastguide.workflows.backbone import Backbone  # noqa: E402
 from tests import tiny  # noqa: E402
 
 CPU = torch.device("cpu")

@@ -2,7 +2,7 @@
 
 import torch
 
-from fastguide.flow import Flow
+from fastguide.sampling.flow import Flow
 from fastguide.training import batches
 from fastguide.training.loop import make_objective, make_task
 from fastguide.training.settings import make_settings

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastguide.convnet import ConvNet, SpectralConv
+from fastguide.schedules.convnet import ConvNet, SpectralConv
 from fastguide.training.settings import make_settings
 from tests.training.rig import PROBLEM, draw, make
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import fastguide as fg
-from fastguide.training.run_folder import lock_folder
+from fastguide.runtime.locks import lock_folder
 from fastguide.training.settings import OBJECTIVES
 from tests.training.rig import PROBLEM
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.sampling import time_grid
+from fastguide.sampling.euler import time_grid
 from fastguide.training.held_out import Comparison, Point
 from tests.reference import random_dial
 from tests.training.rig import PROBLEM, make

@@ -21,13 +21,13 @@ from fastguide.data.sources import in_batches, read_images
 from fastguide.evaluation.estimates import Estimate, Sums
 from fastguide.evaluation.metrics import Metric
 from fastguide.evaluation.scoring import distances_only, estimates
-from fastguide.files import write_atomically
-from fastguide.pipelines.backbone import Backbone, fingerprint
-from fastguide.pipelines.generation import generate
 from fastguide.pipelines.identity import check_backbone
-from fastguide.pipelines.prompt_memory import PromptMemory, remember_prompts
+from fastguide.runtime import processes
+from fastguide.runtime.files import write_atomically
 from fastguide.schedules import Schedule
-from fastguide.training import processes
+from fastguide.workflows.backbone import Backbone, fingerprint
+from fastguide.workflows.generation import generate
+from fastguide.workflows.prompt_memory import PromptMemory, remember_prompts
 
 SHOWN_IMAGES = 8
 SHOWN_SIDE = 256

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fastguide.data.cache import EncodingCache
-from fastguide.pipelines.backbone import Backbone
 from fastguide.pipelines.families import Prompt
 from fastguide.pretrained.clip import Clip
 from fastguide.training.rewards import checked_output
+from fastguide.workflows.backbone import Backbone
 
 # reward(images [B, 3, H, W] in [0, 1], captions) -> [B], differentiable in the images.
 ImageReward = Callable[[Tensor, list[str]], Tensor]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fastguide.pretrained import DEFAULT_CLIP
-from fastguide.training.settings import Checked, setting
+from fastguide.runtime.declared import Checked, setting
 
 PAPER_NEGATIVE = "blurred, blurry, disfigured, ugly, tiling, poorly drawn"
 

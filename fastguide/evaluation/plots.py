@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fastguide.files import replacing
+from fastguide.runtime.files import replacing
 
 # Matplotlib would read a prompt's dollar signs as mathematics.
 PLAIN: dict[str, Any] = {"parse_math": False}

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastguide.arguments import check_latent
-from fastguide.flow import Adjust, Cond, Embed, Flow, Velocity
-from fastguide.guidance import Guidance, guided_rows, guided_velocity, per_sample, resolve, weight_at
-from fastguide.rules import GuidanceRule
-from fastguide.step import Weight, geometric_stats, guided_euler_step
+from fastguide.sampling.flow import Adjust, Cond, Embed, Flow, Velocity
+from fastguide.sampling.guidance import Guidance, guided_rows, guided_velocity, per_sample, resolve, weight_at
+from fastguide.step.arguments import check_latent
+from fastguide.step.calls import Weight, geometric_stats, guided_euler_step
+from fastguide.step.rules import GuidanceRule
 
 
 class Step(NamedTuple):

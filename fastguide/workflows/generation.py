@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from fastguide.files import replacing
-from fastguide.pipelines.backbone import Backbone
+from fastguide.evaluation.plots import plot_omega
 from fastguide.pipelines.guide import guide
-from fastguide.pipelines.prompt_memory import remember_prompts
 from fastguide.pipelines.run import Report
-from fastguide.plots import plot_omega
+from fastguide.runtime.files import replacing
 from fastguide.schedules import Schedule
+from fastguide.workflows.backbone import Backbone
+from fastguide.workflows.prompt_memory import remember_prompts
 
 PLOTTED_PROMPTS = 10
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fastguide.pipelines.adapters import ADAPTERS, call_default, pack, unpack
 from fastguide.pipelines.families import Prompt, embed, family_named
-from fastguide.pipelines.options import ModelOptions
-from fastguide.training.processes import default_device
+from fastguide.runtime.processes import default_device
+from fastguide.workflows.options import ModelOptions
 
 # Rows through the denoiser at once, at 512x512. The activations of a 1B transformer then take about 3 GB.
 ROWS_AT_512 = 64

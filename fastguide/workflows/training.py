@@ -8,20 +8,21 @@ from typing import Any
 
 from fastguide.data.cache import EncodedDataset, EncodingCache
 from fastguide.data.sources import survey
-from fastguide.files import prepare_folder
-from fastguide.flow import Cond, Flow, map_cond
-from fastguide.pipelines.backbone import Backbone, fingerprint, load_backbone
 from fastguide.pipelines.identity import describe
-from fastguide.pipelines.monitor import Trackers, write_pictures
-from fastguide.pipelines.options import ModelOptions, TrainOptions
-from fastguide.pipelines.rewards import LatentJudge, import_reward, try_reward
 from fastguide.pretrained.clip import Clip
+from fastguide.runtime import processes
+from fastguide.runtime.files import prepare_folder
+from fastguide.runtime.locks import lock_folder
+from fastguide.sampling.flow import Cond, Flow, map_cond
 from fastguide.schedules import NetworkSchedule, Provenance
-from fastguide.training import processes
 from fastguide.training.held_out import Comparison, compare_with_constant
 from fastguide.training.loop import make_task, train
-from fastguide.training.run_folder import lock_folder, refuse_existing_run
+from fastguide.training.run_folder import refuse_existing_run
 from fastguide.training.settings import make_settings
+from fastguide.workflows.backbone import Backbone, fingerprint, load_backbone
+from fastguide.workflows.monitor import Trackers, write_pictures
+from fastguide.workflows.options import ModelOptions, TrainOptions
+from fastguide.workflows.rewards import LatentJudge, import_reward, try_reward
 
 # Decoding with a gradient takes about 3.3 GiB an image at 512x512, so four fit a 24 GB card beside a 1B backbone.
 REWARD_BATCH_AT_512 = 4

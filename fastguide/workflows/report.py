@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from fastguide.evaluation.catalogue import METRICS
-from fastguide.evaluation.comparison import Row
 from fastguide.evaluation.estimates import Estimate
-from fastguide.files import write_atomically
-from fastguide.plots import plot_grid, plot_trade_off
+from fastguide.evaluation.plots import plot_grid, plot_trade_off
+from fastguide.runtime.files import write_atomically
+from fastguide.workflows.comparison import Row
 
 
 def _markdown_text(text: str) -> str:

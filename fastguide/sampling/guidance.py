@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fastguide import backends
-from fastguide.arguments import checked_weight
-from fastguide.rules import GuidanceRule
 from fastguide.schedules import BoundSchedule, Constant, FixedSchedule, NetworkSchedule
-from fastguide.step import Weight, geometric_stats
+from fastguide.step import backends
+from fastguide.step.arguments import checked_weight
+from fastguide.step.calls import Weight, geometric_stats
+from fastguide.step.rules import GuidanceRule
 
 Guidance = Tensor | FixedSchedule | BoundSchedule
 Span = tuple[float, float]  # a step's s and t

@@ -9,13 +9,13 @@ import torch
 from accelerate import Accelerator
 
 from fastguide.data.cache import EncodedDataset
-from fastguide.flow import Cond
-from fastguide.pipelines.backbone import Backbone
-from fastguide.plots import plot_grid, plot_omega
-from fastguide.sampling import sample, time_grid
+from fastguide.evaluation.plots import plot_grid, plot_omega
+from fastguide.sampling.euler import sample, time_grid
+from fastguide.sampling.flow import Cond
 from fastguide.schedules import NetworkSchedule
 from fastguide.training import batches
 from fastguide.training.settings import Settings
+from fastguide.workflows.backbone import Backbone
 
 PICTURED_PROMPTS = 6
 

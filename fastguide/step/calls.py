@@ -4,10 +4,10 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from fastguide import backends
-from fastguide.arguments import check_latents, check_out, checked_times, checked_weight
-from fastguide.rules import GuidanceRule, check_rule
 from fastguide.schedules import BoundSchedule, FixedSchedule, NetworkSchedule, Schedule
+from fastguide.step import backends
+from fastguide.step.arguments import check_latents, check_out, checked_times, checked_weight
+from fastguide.step.rules import GuidanceRule, check_rule
 from fastguide_kernels.operands import Network, Scalar
 
 Weight = Scalar | Schedule | BoundSchedule

@@ -1,0 +1,1 @@
+"""What long jobs need of the machine: files, locks, processes and declared settings."""

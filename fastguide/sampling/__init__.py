@@ -1,0 +1,1 @@
+"""Whole trajectories, from noise to data."""
