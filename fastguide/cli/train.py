@@ -26,7 +26,11 @@ def _defaults(name: str) -> str:
 )
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="A column of the paper's table 16.")
 @click.option("--compile", is_flag=True, help="Compile the training step.")
-@click.option("--cuda-graph", is_flag=True, help="Replay each update as a CUDA graph.")
+@click.option(
+    "--cuda-graph/--no-cuda-graph",
+    default=None,
+    help="Replay each update as a CUDA graph.  [default: with --compile, on a GPU]",
+)
 @click.option("--resume", is_flag=True, help="Go on with the run in --out, if there is one.")
 @click.option("--seed", default=0, type=click.IntRange(0))
 @click.option(

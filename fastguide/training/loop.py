@@ -99,7 +99,7 @@ def train(
     objective: str | None = None,
     preset: str | None = None,
     compile: bool = False,
-    cuda_graph: bool = False,
+    cuda_graph: bool | None = None,
     seed: int = 0,
     device: torch.device | str | None = None,
     backend: str = "auto",
@@ -123,8 +123,8 @@ def train(
         held_out: A dataset. The paper's objectives then return the checkpoint with the best mean reward on it.
         objective: "rollout" (ours, and the default), "gan" (the paper's, and a preset's), "mmd-sc" or "mmd-mc".
         preset: "paper" or "paper-xs", the two columns of table 16.
-        compile: Compile the losses, R1 included, with `torch.compile`.
-        cuda_graph: Replay each update, optimisers included, as a CUDA graph.
+        compile: Compile the losses, R1 included, with `torch.compile`. On a GPU it implies `cuda_graph`.
+        cuda_graph: Whether to replay each update, optimisers included, as a CUDA graph.
         device: Where to train. By default where `velocity` is, if it is a module, or else where `negative` is.
         backend: As in `guided_euler_step`.
         out, resume: A folder for checkpoints, the log and the schedule, and whether to go on with the run in it.
@@ -139,6 +139,8 @@ def train(
     objective = choose_objective(objective, preset)
     settings = make_settings(objective, preset, **changes)
     device = processes.join(_default_device(velocity, negative) if device is None else torch.device(device))
+    if cuda_graph is None:
+        cuda_graph = compile and device.type == "cuda"
     if cuda_graph and device.type != "cuda":
         raise ValueError(f"cuda_graph needs a GPU, but training is on {device}")
     if resume and out is None:
