@@ -6,6 +6,8 @@ EXTRAS = {
     "demo": {"sklearn": "scikit-learn", "matplotlib": "matplotlib"},
     "data": {"PIL": "pillow", "pyarrow": "pyarrow", "bs4": "beautifulsoup4", "matplotlib": "matplotlib"},
     "pipelines": {"diffusers": "diffusers", "transformers": "transformers", "einops": "einops"},
+    "hub": {"huggingface_hub": "huggingface_hub"},
+    "lora": {"peft": "peft"},
     "clip": {"open_clip": "open_clip_torch"},
     "statistics": {"scipy": "scipy"},
     "transformers": {"transformers": "transformers"},

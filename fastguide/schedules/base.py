@@ -1,20 +1,44 @@
 """What all schedules share: a folder of JSON and safetensors, and a record of what they were made for."""
 
 import json
-import re
+import tempfile
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, ClassVar, Self
 
 import safetensors.torch
 from torch import Tensor
 
+from fastguide.runtime import hub
 from fastguide.runtime.files import StrPath, replacing
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "schedule.json"
 WEIGHTS_FILE = "schedule.safetensors"
 MAX_SETTINGS_BYTES = 1 << 20
+CARD = """\
+---
+library_name: fastguide
+tags: [classifier-free-guidance, guidance-schedule]
+---
+
+# A guidance schedule
+
+It sets the weight of classifier-free guidance at each step of a diffusers pipeline, through the library fastguide.
+
+```python
+import fastguide as fg
+
+with fg.guide(pipe, omega=fg.load_schedule("{source}")):
+    image = pipe("a red fox in snow").images[0]
+```
+
+## What it is, and what it was trained with
+
+```json
+%s
+```
+"""
 
 
 @dataclass(frozen=True)
@@ -37,6 +61,18 @@ class Schedule:
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
             cls.kind, Schedule.kinds[kind] = kind, cls
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
+        backbone, training = self.provenance.backbone or {}, self.provenance.training
+        facts = [f"{type(self).__name__}({arguments})"]
+        if "objective" in training:
+            facts.append(f"trained with the {training['objective']} objective for {training.get('steps')} steps")
+        if "class" in backbone:
+            facts.append(f"for {backbone['class']}")
+        if self.provenance.negative_prompt is not None:
+            facts.append(f"against the negative prompt {self.provenance.negative_prompt!r}")
+        return f"<{', '.join(facts)}>"
 
     def arguments(self) -> dict[str, Any]:
         """What the constructor needs to build this schedule again."""
@@ -61,25 +97,30 @@ class Schedule:
                 with replacing(Path(folder, WEIGHTS_FILE)) as weights_path:
                     weights_path.write_bytes(safetensors.torch.save(tensors))
 
+    def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
+        """Uploads the schedule with a model card, and returns the name that `load_schedule` takes for it.
 
-def _locate(source: StrPath) -> Path:
-    folder = Path(source)
-    if not folder.exists() and isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
-        from huggingface_hub import snapshot_download
-
-        try:
-            folder = Path(snapshot_download(source, allow_patterns=[SETTINGS_FILE, WEIGHTS_FILE]))
-        except Exception as error:  # the Hub client's errors share no base class
-            raise FileNotFoundError(f"{source} is neither a folder nor a Hub repository that could be read") from error
-    if not (folder / SETTINGS_FILE).is_file():
-        raise FileNotFoundError(f"{source} is not a schedule's folder: it has no {SETTINGS_FILE}")
-    return folder
+        A new repository is private unless you say otherwise, and an existing one keeps its own card. The paths of your
+        reward and CLIP files are cut to their names. Example: `schedule.push_to_hub("me/flux-guidance")`.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(folder)
+            settings = json.loads((path := Path(folder, SETTINGS_FILE)).read_bytes())
+            for name, value in settings["training"].items():
+                if isinstance(value, str):  # a Windows path reads both kinds of slash
+                    settings["training"][name] = PureWindowsPath(value).name
+            path.write_text(text := json.dumps(settings, indent=2), "utf-8")
+            return hub.push(Path(folder), repo_id, CARD % text, private, token)
 
 
 def load_schedule(folder_or_hub_id: StrPath) -> Schedule:
-    """Loads what `Schedule.save` wrote, onto the CPU. The files hold only data: loading runs no code from them."""
-    folder = _locate(folder_or_hub_id)
-    path = folder / SETTINGS_FILE
+    """Loads what `Schedule.save` wrote, onto the CPU. The files hold only data: loading runs no code from them.
+
+    A name is a folder on this machine, unless it starts with hf://, as in `fg.load_schedule("hf://owner/name")`.
+    """
+    folder = hub.locate(folder_or_hub_id, [SETTINGS_FILE, WEIGHTS_FILE])
+    if not (path := folder / SETTINGS_FILE).is_file():
+        raise FileNotFoundError(f"{folder_or_hub_id} is not a schedule's folder: it has no {SETTINGS_FILE}")
     try:
         if path.stat().st_size > MAX_SETTINGS_BYTES:
             raise ValueError(f"it is larger than {MAX_SETTINGS_BYTES} bytes")

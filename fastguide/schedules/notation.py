@@ -9,7 +9,7 @@ from fastguide.schedules.fixed import Constant, FixedSchedule
 
 
 def parse_schedule(text: str) -> Schedule:
-    """`6.5`, `interval:12.5,0.1,0.9`, `clamp-linear:15,4`, or a folder or Hub id, with `@0.8` for a strength."""
+    """`6.5`, `interval:12.5,0.1,0.9`, `clamp-linear:15,4`, or a folder or hf:// name, with `@0.8` for a strength."""
     kind, _, numbers = text.partition(":")
     fixed = Schedule.kinds.get(kind.strip().lower())
     if numbers and fixed is not None and issubclass(fixed, FixedSchedule):

@@ -25,7 +25,7 @@ def _over_data(
     task: Task, settings: Settings, limit: int | None, work: Callable[[int, Tensor, Cond], tuple[Tensor, ...]]
 ) -> list[Tensor]:
     """`work` on each batch, shared out among the processes. All of them get all the results."""
-    numbered = enumerate(batches.in_order(task.dataset, settings.batch_size, task.device, limit))
+    numbered = enumerate(batches.subset(task.dataset, settings.batch_size, task.device, limit))
     share = itertools.islice(numbered, processes.rank(), None, processes.count())
     done = {number: [value.cpu() for value in work(number, *batch)] for number, batch in share}
     merged = {number: values for part in processes.gather(done) for number, values in part.items()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import threading
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +12,11 @@ from tqdm.auto import tqdm
 
 from fastguide.runtime import processes
 from fastguide.runtime.files import StrPath
-from fastguide.runtime.interrupts import deferred_interrupt
+from fastguide.runtime.interrupts import deferred_signals, stop_for
 from fastguide.sampling.flow import Adjust, Cond, Embed, Flow, Velocity, map_cond
 from fastguide.schedules import NetworkSchedule, Provenance
 from fastguide.training import batches
+from fastguide.training.behaviour import observe
 from fastguide.training.gan import Gan
 from fastguide.training.held_out import mean_reward
 from fastguide.training.mmd import MarginalConsistency, SelfConsistency
@@ -57,7 +58,7 @@ def make_objective(name: str, task: Task, settings: Settings, seed: int) -> Obje
 
 
 def _steps(
-    trainer: Trainer, done: int, judge: Task | None, folder: RunFolder | None, interrupted: threading.Event
+    trainer: Trainer, done: int, judge: Task | None, folder: RunFolder | None, signals: list[int]
 ) -> Iterator[dict[str, float]]:
     """Takes the remaining steps and keeps `folder` up to date. `judge` is the task on held-out data."""
     objective, task, settings = trainer.objective, trainer.objective.task, trainer.objective.settings
@@ -75,13 +76,14 @@ def _steps(
         if due and judge and objective.selects_by_reward:
             figures["held_out_reward"] = mean_reward(judge, settings, trainer.average)
             trainer.offer(figures["held_out_reward"])
-        stop = any(processes.gather(interrupted.is_set()))
+        stop = [number for received in processes.gather(signals) for number in received]
         if folder:
             folder.log(figures)
-            if due or stop:
+            if due or stop or folder.overdue():
                 folder.save(step + 1, trainer.state())
         if stop:
-            raise KeyboardInterrupt(f"step {step + 1} is saved: go on with --resume")
+            processes.wait()  # once any process has ended, the launcher kills the rest
+            stop_for(stop, f"step {step + 1} is saved: go on with --resume")
         yield figures
 
 
@@ -128,7 +130,7 @@ def train(
         device: Where to train. By default where `velocity` is, if it is a module, or else where `negative` is.
         backend: As in `guided_euler_step`.
         out, resume: A folder for checkpoints, the log and the schedule, and whether to go on with the run in it.
-            Ctrl-C finishes the step and saves it there.
+            After Ctrl-C or SIGTERM, the step is finished and saved there.
         provenance: The backbone and negative prompt to record in the schedule.
         on_step: Called in the first process with each step's figures and the schedule so far.
         changes: Any field of the objective's settings, such as `steps=` or `lr=`.
@@ -157,7 +159,8 @@ def train(
     record |= {"rewarded": reward is not None} | provenance.training | dataclasses.asdict(settings)
     provenance = dataclasses.replace(provenance, latent_shape=list(task.latent_shape), training=record)
     facts = {name: value for name, value in dataclasses.asdict(provenance).items() if name != "training"}
-    folder = None if out is None else RunFolder(out, record | facts | {"embedding_dim": task.embedding_dim})
+    look = functools.partial(observe, task, held_out, settings.reward_batch_size)
+    folder = None if out is None else RunFolder(out, record | facts | {"embedding_dim": task.embedding_dim}, look)
 
     with contextlib.closing(folder) if folder else contextlib.nullcontext():
         done, state = processes.on_first(lambda: folder.open(resume)) if folder else (0, {})
@@ -169,12 +172,14 @@ def train(
             trainer.start()
         first = processes.rank() == 0
         bar = tqdm(desc=objective, total=settings.steps, initial=done, disable=not (progress and first), mininterval=1)
-        with bar, deferred_interrupt(folder is not None) as interrupted:
-            for figures in _steps(trainer, done, judge, folder if first else None, interrupted):
+        with bar, deferred_signals(folder is not None) as signals:
+            for figures in _steps(trainer, done, judge, folder if first else None, signals):
                 if on_step and first:
                     on_step(figures, trainer.average)
                 bar.set_postfix({name: figures[name] for name in ("omega", "reward")}, refresh=False)
                 bar.update()
-        if folder:
-            processes.on_first(lambda: trainer.result().save(folder.path))
+            if folder:
+                processes.on_first(lambda: trainer.result().save(folder.path))
+        if signals:
+            stop_for(signals, f"the finished schedule is in {out}")
     return trainer.result()

@@ -10,7 +10,7 @@ from torch.nn.utils import get_total_norm
 from fastguide.runtime import processes
 from fastguide.sampling.flow import Cond
 from fastguide.schedules import NetworkSchedule
-from fastguide.training.batches import in_order, step_rng
+from fastguide.training.batches import step_rng, subset
 from fastguide.training.graphs import GraphedUpdate, Update
 from fastguide.training.objective import Objective, Tensors, section
 from fastguide.training.rewards import reward_and_gradient
@@ -56,7 +56,7 @@ class Trainer:
         """Begins a new run. The reward is tried at once, since an objective may not need it until much later."""
         task = self.objective.task
         if task.reward is not None and getattr(self.objective.settings, "reward_weight", 1) > 0:
-            latents, cond = next(in_order(task.dataset, 2, task.device, limit=2))
+            latents, cond = next(subset(task.dataset, 2, task.device, limit=2))
             rewards, _ = reward_and_gradient(task, latents, cond, self.objective.settings.reward_batch_size)
             if latents.isfinite().all() and not rewards.isfinite().all():
                 raise TrainingDiverged("NaN or infinity in the reward, on samples of the dataset", self.result())

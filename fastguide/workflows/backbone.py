@@ -1,7 +1,6 @@
 """A text-to-image pipeline as the flow model, encoders and decoder that training and evaluation need."""
 
 import gc
-import hashlib
 import math
 from pathlib import Path
 from typing import Any
@@ -18,22 +17,6 @@ from fastguide.workflows.options import ModelOptions
 
 # Rows through the denoiser at once, at 512x512. The activations of a 1B transformer then take about 3 GB.
 ROWS_AT_512 = 64
-
-
-def fingerprint(*parts: Any) -> str:
-    """A hash of models' weights and settings, of tokenizers, and of plain values."""
-    digest = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, nn.Module):
-            for tensor in part.state_dict().values():
-                digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        if hasattr(part, "get_vocab"):
-            part = sorted(part.get_vocab().items()), part.model_max_length, part.chat_template
-        elif hasattr(part, "config"):
-            config = part.config.to_dict() if hasattr(part.config, "to_dict") else part.config
-            part = type(part).__name__, sorted((k, str(v)) for k, v in config.items() if k[0] != "_")
-        digest.update(repr(part).encode())
-    return digest.hexdigest()[:24]
 
 
 def load_pipeline(model: str, device: torch.device, dtype: str = "auto") -> Any:

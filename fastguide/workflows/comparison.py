@@ -24,8 +24,9 @@ from fastguide.evaluation.scoring import distances_only, estimates
 from fastguide.pipelines.identity import check_backbone
 from fastguide.runtime import processes
 from fastguide.runtime.files import write_atomically
+from fastguide.runtime.fingerprints import fingerprint
 from fastguide.schedules import Schedule
-from fastguide.workflows.backbone import Backbone, fingerprint
+from fastguide.workflows.backbone import Backbone
 from fastguide.workflows.generation import generate
 from fastguide.workflows.prompt_memory import PromptMemory, remember_prompts
 

@@ -45,7 +45,7 @@ def write_pictures(
     backbone: Backbone, data: EncodedDataset, negative: Cond, settings: Settings, schedule: NetworkSchedule, stem: Path
 ) -> None:
     """Samples beside the data, and the weights that they got."""
-    latents, cond = next(batches.in_order(data, PICTURED_PROMPTS, backbone.device, PICTURED_PROMPTS))
+    latents, cond = next(batches.subset(data, PICTURED_PROMPTS, backbone.device, PICTURED_PROMPTS))
     noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(0)).to(latents.device)
     times = time_grid(settings.sampling_steps, settings.shift)
     options: dict[str, Any] = {"negative": negative, "steps": times, "return_omega": True} | backbone.flow_options()

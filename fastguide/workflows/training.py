@@ -12,14 +12,15 @@ from fastguide.pipelines.identity import describe
 from fastguide.pretrained.clip import Clip
 from fastguide.runtime import processes
 from fastguide.runtime.files import prepare_folder
+from fastguide.runtime.fingerprints import fingerprint
 from fastguide.runtime.locks import lock_folder
 from fastguide.sampling.flow import Cond, Flow, map_cond
 from fastguide.schedules import NetworkSchedule, Provenance
 from fastguide.training.held_out import Comparison, compare_with_constant
 from fastguide.training.loop import make_task, train
-from fastguide.training.run_folder import refuse_existing_run
+from fastguide.training.run_folder import refuse_occupied
 from fastguide.training.settings import make_settings
-from fastguide.workflows.backbone import Backbone, fingerprint, load_backbone
+from fastguide.workflows.backbone import Backbone, load_backbone
 from fastguide.workflows.monitor import Trackers, write_pictures
 from fastguide.workflows.options import ModelOptions, TrainOptions
 from fastguide.workflows.rewards import LatentJudge, import_reward, try_reward
@@ -37,7 +38,7 @@ def _holding(out: Path, resume: bool) -> Iterator[None]:
             prepare_folder(out)
             locks.enter_context(lock_folder(out, ".command.lock"))
             with lock_folder(out):
-                refuse_existing_run(out, resume)
+                refuse_occupied(out, resume)
 
         processes.on_first(claim)
         yield

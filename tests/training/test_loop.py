@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import fastguide as fg
+from fastguide.runtime.interrupts import STOCK_HANDLERS
 from fastguide.runtime.locks import lock_folder
 from fastguide.training.settings import OBJECTIVES
 from tests.training.rig import PROBLEM
@@ -63,23 +64,58 @@ def test_an_interrupted_run_resumes_to_the_same_bits(objective, stop, tmp_path):
     assert [json.loads(line)["step"] for line in log] == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.parametrize("objective", ["gan", "rollout"])
-def test_ctrl_c_finishes_the_step_and_saves_it(objective, tmp_path):
+@pytest.fixture
+def stock_signals():
+    """A background job starts with SIGINT ignored."""
+    before = {number: signal.signal(number, handler) for number, handler in STOCK_HANDLERS.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.usefixtures("stock_signals")
+@pytest.mark.parametrize(
+    ("objective", "number", "ending", "message"),
+    [
+        ("gan", signal.SIGINT, KeyboardInterrupt, "step 3 is saved"),
+        ("rollout", signal.SIGINT, KeyboardInterrupt, "step 3 is saved"),
+        ("rollout", signal.SIGTERM, SystemExit, "143"),
+    ],
+)
+def test_a_signal_finishes_the_step_and_saves_it(objective, number, ending, message, tmp_path):
     steps, options = [], {"objective": objective, "reward": PROBLEM.reward, "checkpoint_every": 100}
 
     def velocity(*inputs):
-        if steps == [1, 2] and signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            signal.raise_signal(signal.SIGINT)
+        if steps == [1, 2] and signal.getsignal(number) is not STOCK_HANDLERS[number]:
+            signal.raise_signal(number)
         return PROBLEM.velocity(*inputs)
 
     def note(figures, schedule):
         steps.append(figures["step"])
 
-    with pytest.raises(KeyboardInterrupt, match="step 3 is saved"):
+    with pytest.raises(ending, match=message):
         train(velocity, out=tmp_path, on_step=note, **options)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(number) is STOCK_HANDLERS[number]
     assert torch.equal(train(out=tmp_path, resume=True, on_step=note, **options).weights, train(**options).weights)
     assert steps == [1, 2, 4, 5, 6]
+
+
+@pytest.mark.usefixtures("stock_signals")
+def test_an_ignored_signal_stays_ignored_and_a_late_one_is_not_lost(tmp_path):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    train(out=tmp_path / "a", on_step=lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(SystemExit):
+        train(out=tmp_path / "b", on_step=lambda figures, _: figures["step"] < 6 or signal.raise_signal(signal.SIGTERM))
+    assert torch.equal(fg.load_schedule(tmp_path / "a").weights, fg.load_schedule(tmp_path / "b").weights)
+
+
+def test_slow_steps_are_saved_between_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastguide.training.run_folder.SECONDS_BETWEEN_SAVES", 0)
+    steps = []
+    with pytest.raises(ZeroDivisionError):
+        train(out=tmp_path, checkpoint_every=100, on_step=lambda figures, _: 1 / (figures["step"] - 4))
+    train(out=tmp_path, checkpoint_every=100, resume=True, on_step=lambda figures, _: steps.append(figures["step"]))
+    assert steps == [5, 6]
 
 
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays(tmp_path, monkeypatch):
