@@ -8,7 +8,10 @@ _HOMES = {
     "step.calls": ("guided_euler_step", "geometric_stats"),
     "step.rules": ("Rescale", "ZeroStar", "APG"),
     "schedules": ("Schedule", "Constant", "Interval", "ClampLinear", "LearnedSchedule", "load_schedule"),
+    "schedules.fixed": ("FixedSchedule",),
+    "schedules.network": ("BoundSchedule",),
     "sampling.euler": ("sample",),
+    "sampling.stepper": ("Stepper", "Step"),
     "pipelines.guide": ("guide",),
     "pipelines.guider": ("Guider",),
     "training.loop": ("train", "TrainingDiverged"),
@@ -20,7 +23,10 @@ if TYPE_CHECKING:
     from fastguide.pipelines.guide import guide
     from fastguide.pipelines.guider import Guider
     from fastguide.sampling.euler import sample
+    from fastguide.sampling.stepper import Step, Stepper
     from fastguide.schedules import ClampLinear, Constant, Interval, LearnedSchedule, Schedule, load_schedule
+    from fastguide.schedules.fixed import FixedSchedule
+    from fastguide.schedules.network import BoundSchedule
     from fastguide.step.calls import geometric_stats, guided_euler_step
     from fastguide.step.rules import APG, Rescale, ZeroStar
     from fastguide.training.loop import TrainingDiverged, train

@@ -1,20 +1,20 @@
-"""The Euler loop (eq. 4) on the fused step."""
+"""The Euler loop (eq. 4) around a model that is a function."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from fastguide.sampling.flow import Adjust, Cond, Embed, Flow, Velocity
-from fastguide.sampling.guidance import Guidance, guided_rows, guided_velocity, per_sample, resolve, weight_at
+from fastguide.sampling.flow import Adjust, Cond, Embed, Flow, Velocity, is_compiled
+from fastguide.sampling.grid import time_grid
+from fastguide.sampling.stepper import Stepper
+from fastguide.sampling.weights import Omega, resolve
 from fastguide.step.arguments import check_latent
-from fastguide.step.calls import Weight, geometric_stats, guided_euler_step
 from fastguide.step.rules import GuidanceRule
 
 
-class Step(NamedTuple):
+class Transition(NamedTuple):
     s: float
     t: float
     x: Tensor
@@ -24,46 +24,73 @@ class Step(NamedTuple):
     stats: Tensor | None  # if asked for, on a step that guides any sample
 
 
-def time_grid(steps: int | Sequence[float], shift: float = 1.0) -> list[float]:
-    """The times of a sampling run. `shift` above 1 crowds them toward the noise, as diffusers' does."""
-    if not shift > 0:
-        raise ValueError(f"shift must be positive, got {shift}")
-    times = [i / max(steps, 1) for i in range(steps + 1)] if isinstance(steps, int) else [float(t) for t in steps]
-    if len(times) < 2 or not all(0 <= s < t <= 1 for s, t in itertools.pairwise(times)):
-        raise ValueError(f"steps must be a count of at least 1, or times that rise within [0, 1], got {steps}")
-    return [t / (t + shift * (1 - t)) for t in times] if shift != 1 else times
-
-
 @torch.no_grad()
+def follow(stepper: Stepper, flow: Flow, x: Tensor, cond: Cond, with_stats: bool = False) -> Iterator[Transition]:
+    flow = flow.beside(cond)
+    for step in stepper:
+        s, stats = x.new_full((len(x),), step.s, dtype=torch.float32), None
+        if not step.guided:
+            v_cond = v_uncond = flow.conditional(x, s, cond)
+        else:
+            rows = None if step.rows is None or is_compiled(flow.velocity) else step.rows
+            v_cond, v_uncond = flow.both(x, s, cond, rows)
+        if step.guided and flow.adjust is not None:
+            x_next = torch.add(x, flow.adjust(step.combine(x, v_cond, v_uncond), v_cond), alpha=step.t - step.s)
+            stats = step.stats(x, v_cond, v_uncond) if with_stats else None
+        elif step.guided and with_stats:
+            x_next, stats = step.with_stats(x, v_cond, v_uncond)
+        else:
+            x_next = step(x, v_cond, v_uncond)
+        yield Transition(step.s, step.t, x, v_cond, v_uncond, x_next, stats)
+        x = x_next
+
+
 def trajectory(
     flow: Flow,
     x: Tensor,
     cond: Cond,
-    omega: Guidance,
+    omega: Omega,
     times: Sequence[float],
     rule: GuidanceRule | None = None,
     backend: str = "auto",
     with_stats: bool = False,
-) -> Iterator[Step]:
-    spans = list(itertools.pairwise(times))
-    for (s, t), rows in zip(spans, guided_rows(omega, spans, x), strict=True):
-        v_cond, v_uncond = flow.both(x, x.new_full((len(x),), s, dtype=torch.float32), cond, rows)
-        latents, stats = (x, v_cond, v_uncond), None
-        options: dict[str, Any] = {"s": s, "t": t, "backend": backend}
-        if rows is not None and not len(rows):
-            x_next = guided_euler_step(*latents, omega=0.0, **options)
-        elif flow.adjust is not None:
-            guided = guided_velocity(*latents, weight_at(omega, *latents, (s, t)), rule)
-            x_next = torch.add(x, flow.adjust(guided, v_cond), alpha=t - s)
-            stats = geometric_stats(*latents, **options) if with_stats else None
-        elif with_stats:
-            x_next, stats = guided_euler_step(*latents, omega=omega, rule=rule, return_stats=True, **options)
-        else:
-            x_next = guided_euler_step(*latents, omega=omega, rule=rule, **options)
-        yield Step(s, t, *latents, x_next, stats)
-        x = x_next
+) -> Iterator[Transition]:
+    """Each step from `x` in turn, for training. A learned `omega` must be bound."""
+    with torch.no_grad():
+        return follow(Stepper(omega=omega, times=times, rule=rule, backend=backend), flow, x, cond, with_stats)
 
 
+class _Options(TypedDict, total=False):
+    steps: int | Sequence[float]
+    shift: float
+    embed: Embed | None
+    adjust: Adjust | None
+    rule: GuidanceRule | None
+    backend: str
+
+
+@overload
+def sample(
+    velocity: Velocity,
+    noise: Tensor,
+    cond: Cond,
+    *,
+    negative: Cond,
+    omega: Omega,
+    return_omega: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def sample(
+    velocity: Velocity,
+    noise: Tensor,
+    cond: Cond,
+    *,
+    negative: Cond,
+    omega: Omega,
+    return_omega: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...
 @torch.no_grad()
 def sample(
     velocity: Velocity,
@@ -71,7 +98,7 @@ def sample(
     cond: Cond,
     *,
     negative: Cond,
-    omega: Weight,
+    omega: Omega,
     steps: int | Sequence[float] = 32,
     shift: float = 1.0,
     embed: Embed | None = None,
@@ -79,14 +106,16 @@ def sample(
     rule: GuidanceRule | None = None,
     return_omega: bool = False,
     backend: str = "auto",
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Integrates the guided flow from `noise` to data. No unconditional pass runs where omega is known to be zero.
+
+        x = fg.sample(velocity, noise, cond, negative=negative, omega=fg.Interval(4.0, 0.1, 0.6), steps=28)
 
     Args:
         velocity: `velocity(x, s, cond)`, with `s` a [B] tensor that is 0 at noise and 1 at data.
         noise: [B, ...] starting latents. They are not changed.
         cond, negative: The batch's conditions, and one condition without a batch dimension to guide away from.
-        omega: A number, a [B] tensor or any schedule. A learned schedule is moved to the latents' device and bound.
+        omega: A number, a [B] tensor, a function of s, or any schedule. A learned one is moved to `noise` and bound.
         steps, shift: A number of equal steps or the times themselves, and diffusers' shift of them.
         embed: Gives the [B, E] embedding of `cond` for a learned schedule, if `cond` is not one itself.
         adjust: `adjust(guided, v_cond)`, for a model that changes its guided velocity, as Qwen-Image does.
@@ -96,9 +125,8 @@ def sample(
     check_latent("noise", noise, noise)
     flow = Flow(velocity, negative, embed, adjust)
     flow.check(cond, len(noise))
-    guidance = resolve(omega, noise, lambda: flow.embedding(cond))
-    weights = []
-    for step in trajectory(flow, noise, cond, guidance, time_grid(steps, shift), rule=rule, backend=backend):
-        if return_omega:
-            weights.append(per_sample(weight_at(guidance, step.x, step.v_cond, step.v_uncond, (step.s, step.t)), noise))
-    return (step.x_next, torch.stack(weights)) if return_omega else step.x_next
+    omega = resolve(omega, noise, lambda: flow.embedding(cond))
+    stepper = Stepper(omega=omega, times=time_grid(steps, shift), rule=rule, record=return_omega, backend=backend)
+    for transition in follow(stepper, flow, noise, cond):
+        x = transition.x_next
+    return (x, torch.stack(list(stepper.weights.values()))) if return_omega else x

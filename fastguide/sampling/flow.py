@@ -1,7 +1,7 @@
 """A frozen flow model with its negative condition, as sampling and training call it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,12 @@ def take(cond: Cond, rows: slice | Tensor) -> Cond:
     return map_cond(lambda value: value[rows], cond)
 
 
+def is_compiled(model: Any) -> bool:
+    """Whether `torch.compile` wraps a function, a module or any of its blocks. Each batch size then costs a graph."""
+    parts = model.modules() if isinstance(model, torch.nn.Module) else [model]
+    return any(getattr(p, "_compiled_call_impl", None) or hasattr(p, "_torchdynamo_orig_callable") for p in parts)
+
+
 def _shapes(name: str, cond: Any) -> dict[str, tuple[int, ...]]:
     entries = cond if isinstance(cond, dict) else {"": cond}
     if not entries or not all(isinstance(value, Tensor) for value in entries.values()):
@@ -50,6 +56,10 @@ class Flow:
                 f"{expected.get('', expected)}: negative is one cond without a batch dimension"
             )
 
+    def beside(self, cond: Cond) -> "Flow":
+        """With the negative on the device of `cond` and in its dtype, so that no step has to move it."""
+        return replace(self, negative=map_cond(lambda c, n: n.to(c), cond, self.negative))
+
     def embedding(self, cond: Cond) -> Tensor:
         """The [B, E] embedding that a learned schedule sees."""
         embedding = cond if self.embed is None else self.embed(cond)
@@ -71,9 +81,6 @@ class Flow:
         """(v_cond, v_uncond) from one call. Samples outside `rows` get no unconditional pass, and so a zero delta."""
         again = slice(None) if rows is None else rows
         count = len(x if rows is None else rows)
-        if count == 0:
-            v = self.conditional(x, s, cond)
-            return v, v
         doubled = map_cond(lambda c, n: torch.cat([c, n.to(c).expand(count, *n.shape)]), cond, self.negative)
         v = self.conditional(torch.cat([x, x[again]]), torch.cat([s, s[again]]), doubled)
         v_cond, v_uncond = v.split([len(x), count])

@@ -63,3 +63,7 @@ def guided_velocity(
     zero, lowered = x.new_zeros(()).expand_as(v_cond), None if rule is None else rule.lower()
     kernels = backends.uses_kernels("auto", zero)
     return backends.step(zero, v_cond, v_uncond, weight, 0.0, 0.0, 1.0, False, lowered, False, None, kernels)[0]
+
+
+def combine(cond: Tensor, uncond: Tensor, *, omega: Tensor | float, rule: GuidanceRule | None = None) -> Tensor:
+    return guided_velocity(cond, cond, uncond, checked_weight("omega", omega, cond), rule)
