@@ -49,22 +49,25 @@ def unpack(weights: Tensor, architecture: Architecture) -> dict[str, Tensor]:
 
 
 def fourier(times: Tensor) -> Tensor:
-    """[B, K] times -> [B, K * FOURIER_WIDTH]: for each time its sines, then its cosines."""
+    """[..., K] times -> [..., K * FOURIER_WIDTH]: for each time its sines, then its cosines."""
     half = FOURIER_WIDTH // 2
     frequencies = FOURIER_SCALE * FOURIER_PERIOD ** (-torch.arange(half, device=times.device, dtype=times.dtype) / half)
     angles = times[..., None] * frequencies
-    return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(1)
+    return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2)
+
+
+def _normalised(w: dict[str, Tensor], name: str, h: Tensor) -> Tensor:
+    return F.layer_norm(h, h.shape[-1:], w[f"{name}.gain"], w[f"{name}.shift"], NORM_EPS)
 
 
 def _dense(w: dict[str, Tensor], name: str, h: Tensor) -> Tensor:
-    h = F.linear(h, w[f"{name}.weight"], w[f"{name}.bias"])
-    return F.layer_norm(h, h.shape[-1:], w[f"{name}.gain"], w[f"{name}.shift"], NORM_EPS)
+    return _normalised(w, name, F.linear(h, w[f"{name}.weight"], w[f"{name}.bias"]))
 
 
 def _overlap(architecture: Architecture, w: dict[str, Tensor], text: Tensor, s: Tensor, t: Tensor) -> Tensor:
     """The share of the step from s to t that lies in the window. It is continuous in the window's place."""
     window, shift = architecture.window, architecture.shift
-    opens = (1 - window) * (text * w["gate"]).sum(1).sigmoid()
+    opens = (1 - window) * (text * w["gate"]).sum(-1).sigmoid()
     s, t = (shift * time / (1 + (shift - 1) * time) for time in (s, t))
     return (t.minimum(opens + window) - s.maximum(opens)).clamp(min=0) / (t - s + TINY)
 
@@ -76,26 +79,41 @@ def gates(network: Network, s: Tensor, t: Tensor) -> Tensor:
         return _overlap(network.architecture, w, F.silu(_dense(w, "text", network.embedding.to(s.dtype))), s, t)
 
 
-def omega(network: Network, stats: Tensor, size: int, same_times: bool = False) -> Tensor:
-    """[B, 5] statistics of latents with `size` elements a sample -> [B] weights, in the dtype of `stats`.
+def _span(stats: Tensor) -> tuple[Tensor, Tensor]:
+    """s and t - s."""
+    remaining, dt = stats[..., 3:].exp().unbind(-1)
+    return 1 - remaining, dt
 
-    If all samples have the `same_times`, the time branch, a third of the arithmetic, runs once.
+
+def omega(
+    network: Network, stats: Tensor, size: int, same_times: bool = False, times: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """[..., 5] statistics of latents with `size` elements a sample -> [...] weights, in the dtype of `stats`.
+
+    The embedding broadcasts against them, so the text branch runs once a prompt. The time branch runs once if all
+    samples have the `same_times`, or T times given `times`: [T, 5] statistics, and a [..., T] one-hot choice of them.
     """
     architecture = network.architecture
     w = unpack(network.weights.to(stats.dtype), architecture)
-    log_norms, cosine, log_remaining, log_dt = stats.split([2, 1, 1, 1], dim=1)
-    s, dt = 1 - log_remaining.exp(), log_dt.exp()
-    seen_dt, seen_log_dt = (0 * dt, 0 * dt) if architecture.window else (dt, log_dt)
+    from_time, from_text, from_geometry = w["trunk.weight"].split([WIDTH, WIDTH, STATS_WIDTH], dim=1)
+    sees_dt = not architecture.window
+    log_norms, cosine, log_remaining, log_dt = stats.split([2, 1, 1, 1], dim=-1)
+    seen_log_dt = log_dt if sees_dt else torch.zeros_like(log_dt)  # a step may have no length
     # Norms become root mean squares, so that one network serves every resolution.
-    state = torch.cat([log_norms - 0.5 * math.log(max(size, 1)), cosine], dim=1) * architecture.sees_state
+    state = torch.cat([log_norms - 0.5 * math.log(max(size, 1)), cosine], dim=-1) * architecture.sees_state
 
     with torch.autocast(stats.device.type, enabled=False):
-        times = torch.cat([s, s + seen_dt, seen_dt], dim=1)
-        time = F.silu(_dense(w, "time", fourier(times[:1] if same_times else times))).expand(len(stats), -1)
-        text = F.silu(_dense(w, "text", network.embedding.to(stats.dtype))).expand(len(stats), -1)
-        geometry = F.silu(_dense(w, "stats", torch.cat([state, log_remaining, seen_log_dt], dim=1)))
-        h = F.silu(_dense(w, "trunk", torch.cat([time, text, geometry], dim=1)))
+        s, dt = _span(times[0] if times else stats[:1] if same_times else stats)
+        time = F.silu(_dense(w, "time", fourier(torch.stack([s, s + sees_dt * dt, sees_dt * dt], dim=-1))))
+        time = F.linear(time, from_time, w["trunk.bias"])
+        text = F.silu(_dense(w, "text", network.embedding.to(stats.dtype)))
+        geometry = F.silu(_dense(w, "stats", torch.cat([state, log_remaining, seen_log_dt], dim=-1)))
+        h = F.linear(geometry, from_geometry) + F.linear(text, from_text) + (times[1] @ time if times else time)
+        h = F.silu(_normalised(w, "trunk", h))
         for i in range(RESIDUAL_BLOCKS):
             h = F.silu(h + _dense(w, f"block{i}.outer", F.silu(_dense(w, f"block{i}.inner", h))))  # Eq. 28
-        weight = F.softplus(F.linear(h, w["head.weight"], w["head.bias"])).squeeze(1)
-    return weight * _overlap(architecture, w, text, s[:, 0], (s + dt)[:, 0]) if architecture.window else weight
+        weight = F.softplus(F.linear(h, w["head.weight"], w["head.bias"])).squeeze(-1)
+    if not architecture.window:
+        return weight
+    s, dt = _span(stats)
+    return weight * _overlap(architecture, w, text, s, s + dt)
