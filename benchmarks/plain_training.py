@@ -50,10 +50,13 @@ def energy(ours, real, exponent=1):
 
 def train(velocity, dataset, reward, features, objective, settings):
     latent, cond = dataset[0]
-    network, critic = Network(len(cond)).to(cond.device), ConvNet(latent.shape, len(cond)).to(cond.device)
-    adam, critic_adam = (torch.optim.Adam(model.parameters(), 1e-5) for model in (network, critic))
+    network = Network(len(cond)).to(cond.device)
+    adam = torch.optim.Adam(network.parameters(), 1e-5, fused=True)
+    if objective == "gan":
+        critic = ConvNet(latent.shape, len(cond)).to(cond.device)
+        critic_adam = torch.optim.Adam(critic.parameters(), 1e-5, fused=True)
     size, group = settings.batch_size, getattr(settings, "particles", 1)
-    loader = DataLoader(dataset, size, shuffle=True, drop_last=True)
+    loader = DataLoader(dataset, size // group if objective == "mmd-sc" else size, shuffle=True, drop_last=True)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
     def guided(x, s, t, cond):
@@ -64,11 +67,17 @@ def train(velocity, dataset, reward, features, objective, settings):
 
     def rollout_step(step, data, cond):
         x, count = torch.randn_like(data), settings.sampling_steps
-        for s in torch.arange(count, device=x.device)[:, None].expand(-1, size) / count:
-            x = x + guided(x, s, s + 1 / count, cond) / count
+        opens = (1 - settings.window) / 2 * count
+        for i, s in enumerate(torch.arange(count, device=x.device)[:, None].expand(-1, size) / count):
+            if opens - 1 < i < opens + settings.window * count:  # as many steps as ours guides
+                x = x + guided(x, s, s + 1 / count, cond) / count
+            else:
+                x = x + velocity(x.detach(), s, cond) / count
         descend(adam, energy(features(x), references) - reward(x, cond).mean())
 
     def one_step(step, data, cond):
+        if objective == "mmd-sc":
+            data, cond = data.repeat_interleave(group, 0), cond.repeat_interleave(group, 0)
         real, real_cond = (data, cond) if objective == "mmd-sc" else next(batches)
         s = 0.7 * torch.rand(size // group, device=data.device).repeat_interleave(group)
         t = s + 0.2

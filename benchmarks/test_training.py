@@ -1,15 +1,17 @@
 """Whole runs of `fg.train` beside plain loops, and the update of algorithm 1 alone at the paper's size."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
 import torch
+from torch._inductor.utils import fresh_cache
 from torch.utils.data import TensorDataset
 
 import fastguide as fg
 from benchmarks import plain_training
-from benchmarks.measure import DEVICE
+from benchmarks.measure import DEVICE, synchronize
 from fastguide.demo.models import MlpFlow, plain_classifier
 from fastguide.sampling.flow import Flow
 from fastguide.training.graphs import WARMUP_CALLS
@@ -17,9 +19,10 @@ from fastguide.training.loop import make_objective, make_task
 from fastguide.training.settings import OBJECTIVES, make_settings
 from fastguide.training.trainer import Trainer
 
-CANDIDATES = {"eager": (False, False), "fastguide": (True, False)}
+# Whether each is compiled, and replayed as a CUDA graph. "fastguide" is what `compile=True` gives.
+CANDIDATES = {"eager": (False, False), "fastguide": (True, DEVICE == "cuda")}
 if DEVICE == "cuda":
-    CANDIDATES["fastguide, CUDA graph"] = (True, True)
+    CANDIDATES["cuda_graph=False"] = (True, False)
 
 
 @pytest.mark.thorough
@@ -34,7 +37,7 @@ def test_train(objective, channels, candidate, measure):
     data = TensorDataset(torch.randn(len(labels), *shape, device=DEVICE), labels)
     models = {"reward": judge.log_probability, "features": judge.features, "objective": objective}
     # Calibration is cut with the run, to keep its share.
-    changes = {"steps": 8, "probe_size": 5} if objective == "rollout" else {"steps": 20}
+    changes = {"steps": 16, "probe_size": 10} if objective == "rollout" else {"steps": 20}
     changes |= {"head_start": 0.0} if objective == "gan" else {}
     calls = {
         "fastguide": lambda: fg.train(flow, data, negative=0 * labels[0], progress=False, **models, **changes),
@@ -50,16 +53,24 @@ def updates(compile, cuda_graph):
     task = make_task(flow, data, torch.device(DEVICE), reward=None, features=None, compile=compile, backend="auto")
     trainer = Trainer(make_objective("gan", task, make_settings("gan", "paper"), 0), 0, cuda_graph)
     batch = trainer.objective.draw(0, *(v.to(DEVICE) for v in data.tensors), np.random.default_rng(0))
+    batch = batch._replace(omega=batch.omega.detach())  # so that each update runs the guidance network
     return (trainer.update(batch, trainer.objective.phase(step)) for step in itertools.count())
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="a CPU takes many minutes to compile and run it")
 @pytest.mark.parametrize("candidate", CANDIDATES)
 def test_update(candidate, measure):
     compile, cuda_graph = CANDIDATES[candidate]
-    run = updates(compile, cuda_graph)
-    torch.testing.assert_close(next(run), next(updates(False, False)), atol=1e-2, rtol=1e-2)  # TF32 convolutions
+    torch.compiler.reset()
+    with fresh_cache(delete=False):
+        run, start = updates(compile, cuda_graph), time.perf_counter()
+        first = next(run)  # it has every term, so it compiles all that there is
+        synchronize()
+        facts = {"first_call_seconds": time.perf_counter() - start}
+    if compile:
+        tolerance = 1e-2 if DEVICE == "cuda" else 1e-4  # TF32 convolutions
+        torch.testing.assert_close(first, next(updates(False, False)), atol=tolerance, rtol=tolerance)
     for _ in range(4 * (WARMUP_CALLS + 1) if cuda_graph else 0):
         next(run)
     # Four calls hold one R1 penalty, as the paper's interval does.
-    measure(lambda: next(run), work="training update", case="128x16x64x64", candidate=candidate, calls=4)
+    facts |= {"calls": 4, "rounds": 9 if DEVICE == "cuda" else 2}
+    measure(lambda: next(run), work="training update", case="128x16x64x64", candidate=candidate, **facts)
