@@ -13,6 +13,8 @@ TIME_WIDTH = 64
 CONTEXT_WIDTH = 128
 MAX_STAGES = 5
 
+Filter = tuple[Tensor, Tensor]  # the weight and the bias of a convolution
+
 
 def as_image(latents: Tensor) -> Tensor:
     """[B, C, H, W] from latents of any rank. A square number of tokens, [B, L, C], is laid out on its grid."""
@@ -39,8 +41,8 @@ class SpectralConv(nn.Conv2d):
     left: Tensor
     right: Tensor
 
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0) -> None:
-        super().__init__(inputs, outputs, kernel, stride, padding)
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__(inputs, outputs, kernel)
         self.register_buffer("left", torch.randn(outputs))
         self.register_buffer("right", torch.empty(inputs * kernel**2))
         for _ in range(15):
@@ -52,9 +54,8 @@ class SpectralConv(nn.Conv2d):
         self.right.copy_(F.normalize(self.left @ matrix, dim=0))
         self.left.copy_(F.normalize(matrix @ self.right, dim=0))
 
-    def forward(self, x: Tensor) -> Tensor:
-        norm = self.left @ self.weight.flatten(1) @ self.right
-        return F.conv2d(x, self.weight / norm, self.bias, self.stride, self.padding)
+    def normalised(self) -> Tensor:
+        return self.weight / (self.left @ self.weight.flatten(1) @ self.right)
 
 
 class Stage(nn.Module):
@@ -62,15 +63,19 @@ class Stage(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, kernel: int, groups: int) -> None:
         super().__init__()
-        self.stride, self.groups = min(kernel, 2), groups
-        self.conv = SpectralConv(inputs, outputs, kernel, self.stride, padding=1 if kernel == 4 else 0)
-        self.skip = SpectralConv(inputs, outputs, 1)
+        self.stride, self.padding, self.groups = min(kernel, 2), int(kernel == 4), groups
+        self.conv, self.skip = SpectralConv(inputs, outputs, kernel), SpectralConv(inputs, outputs, 1)
         self.modulation = nn.Linear(CONTEXT_WIDTH, 2 * outputs)
 
-    def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        h = self.conv(x) + self.skip(F.avg_pool2d(x, self.stride))
+    def filter(self) -> Filter:
+        """The residual is average pooling and a 1x1 convolution, so it folds into the middle of the main kernel."""
+        pooled = self.skip.normalised().expand(-1, -1, self.stride, self.stride) / self.stride**2
+        return self.conv.normalised() + F.pad(pooled, [self.padding] * 4), self.conv.bias + self.skip.bias
+
+    def forward(self, x: Tensor, filter: Filter, context: Tensor) -> Tensor:
+        h = F.conv2d(x, *filter, self.stride, self.padding)
         scale, shift = self.modulation(context)[..., None, None].chunk(2, dim=1)
-        return F.leaky_relu(F.group_norm(h, self.groups) * (1 + scale) + shift, 0.2)
+        return F.leaky_relu(torch.addcmul(shift, F.group_norm(h, self.groups), 1 + scale), 0.2)
 
 
 class ConvNet(nn.Module):
@@ -94,11 +99,20 @@ class ConvNet(nn.Module):
             if isinstance(module, SpectralConv):
                 module.power_iteration()
 
+    def filters(self) -> list[Filter]:
+        return [stage.filter() for stage in self.stages]
+
+    def context_of(self, s: Tensor, t: Tensor, embedding: Tensor) -> Tensor:
+        times = self.times(torch.cat([self.source(s[:, None]), self.target(t[:, None])], dim=1))
+        return F.silu(self.context(torch.cat([times, self.text(F.rms_norm(embedding, embedding.shape[1:]))], dim=1)))
+
+    def logits(self, x: Tensor, filters: list[Filter], context: Tensor) -> Tensor:
+        """The part of `forward` that reads the latents. Several passes can share its other arguments."""
+        h = as_image(x)
+        for stage, filter in zip(self.stages, filters, strict=True):
+            h = stage(h, filter, context)
+        return self.head(h.mean((2, 3))).squeeze(1)
+
     def forward(self, x: Tensor, s: Tensor, t: Tensor, embedding: Tensor) -> Tensor:
         """[B] logits. The discriminator's estimate log p_t(x) - log p_guided(x) (eq. 13)."""
-        times = self.times(torch.cat([self.source(s[:, None]), self.target(t[:, None])], dim=1))
-        context = F.silu(self.context(torch.cat([times, self.text(F.rms_norm(embedding, embedding.shape[1:]))], dim=1)))
-        h = as_image(x)
-        for stage in self.stages:
-            h = stage(h, context)
-        return self.head(h.mean((2, 3))).squeeze(1)
+        return self.logits(x, self.filters(), self.context_of(s, t, embedding))

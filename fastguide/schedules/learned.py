@@ -32,7 +32,9 @@ class LearnedSchedule(NetworkSchedule, kind="learned"):
             elif name.endswith(".weight") and name != "head.weight":
                 tensor.uniform_(-1, 1).div_(math.sqrt(tensor.shape[1]))
 
-    def forward(self, stats: Tensor, condition: Tensor, size: int, times: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    def forward(
+        self, stats: Tensor, condition: Tensor, size: int, times: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
         """[...] weights from the [..., 5] `geometric_stats` of latents that have `size` elements a sample.
 
         `times` says which samples share their times, as in `network.omega`.

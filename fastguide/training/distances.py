@@ -1,12 +1,28 @@
 """The energy distance: the MMD of the kernel -|x - y|^exponent."""
 
+from typing import NamedTuple, Self
+
 import torch
 from torch import Tensor
 
 
-def _powered(a: Tensor, b: Tensor, exponent: float) -> Tensor:
-    """|a_i - b_j|^exponent for [..., N, D] and [..., M, D], without an [N, M, D] temporary."""
-    squares = a.square().sum(-1)[..., :, None] + b.square().sum(-1)[..., None, :] - 2 * a @ b.mT
+class Cloud(NamedTuple):
+    """[..., N, D] points less a [..., 1, D] centre, which keeps the digits of their distances, and [..., N] squares."""
+
+    points: Tensor
+    centre: Tensor
+    squares: Tensor
+
+    @classmethod
+    def of(cls, points: Tensor, centre: Tensor | None = None) -> Self:
+        centre = points.mean(-2, keepdim=True) if centre is None else centre
+        points = points - centre
+        return cls(points, centre, points.square().sum(-1))
+
+
+def _powered(a: Cloud, b: Cloud, exponent: float) -> Tensor:
+    """|a_i - b_j|^exponent, without an [N, M, D] temporary."""
+    squares = a.squares[..., :, None] + b.squares[..., None, :] - 2 * (a.points @ b.points.mT)
     return squares.clamp(min=1e-12) ** (exponent / 2)
 
 
@@ -15,14 +31,13 @@ def _between_others(distances: Tensor) -> Tensor:
     return (distances * (1 - torch.eye(count, device=distances.device))).sum((-2, -1)) / (count * (count - 1))
 
 
-def energy_score(ours: Tensor, real: Tensor, exponent: float = 1.0) -> Tensor:
-    """The part of the squared energy distance that depends on `ours`, without bias. Clouds are [..., N, D]."""
-    centre = real.mean(-2, keepdim=True)
-    ours, real = ours - centre, real - centre
-    return 2 * _powered(ours, real, exponent).mean((-2, -1)) - _between_others(_powered(ours, ours, exponent))
+def energy_score(ours: Tensor, real: Cloud, exponent: float = 1.0) -> Tensor:
+    """The part of the squared energy distance that depends on `ours`, [..., N, D], without bias."""
+    own = Cloud.of(ours, real.centre)
+    return 2 * _powered(own, real, exponent).mean((-2, -1)) - _between_others(_powered(own, own, exponent))
 
 
 def energy_distance(ours: Tensor, real: Tensor) -> Tensor:
     """Zero on average for two draws of one distribution."""
-    centred = real - real.mean(-2, keepdim=True)
-    return energy_score(ours, real) - _between_others(_powered(centred, centred, 1.0))
+    cloud = Cloud.of(real)
+    return energy_score(ours, cloud) - _between_others(_powered(cloud, cloud, 1.0))

@@ -62,7 +62,7 @@ def _steps(
 ) -> Iterator[dict[str, float]]:
     """Takes the remaining steps and keeps `folder` up to date. `judge` is the task on held-out data."""
     objective, task, settings = trainer.objective, trainer.objective.task, trainer.objective.settings
-    steps, size = range(done, settings.steps), objective.batches * settings.batch_size
+    steps, size = range(done, settings.steps), objective.items(settings)
     data = batches.random_batches(task.dataset, size, trainer.seed, steps, task.device)
     for step, (latents, cond) in zip(steps, data, strict=True):
         try:

@@ -1,12 +1,15 @@
 """The paper's learned baselines (Galashov et al. 2026): the energy kernel in place of a discriminator."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from fastguide.sampling.flow import Cond, map_cond
-from fastguide.schedules import NetworkSchedule
-from fastguide.training.distances import energy_score
+from fastguide.schedules import LearnedSchedule, NetworkSchedule
+from fastguide.training.distances import Cloud, energy_score
 from fastguide.training.objective import Task, Tensors
-from fastguide.training.one_step import OneStepObjective
+from fastguide.training.one_step import OneStepObjective, Paths
 from fastguide.training.settings import MmdSettings
 
 
@@ -14,6 +17,7 @@ class MarginalConsistency(OneStepObjective):
     """Eq. 9: each cloud of guided particles against a cloud of real ones, all from images of their own."""
 
     settings: MmdSettings
+    prompts = slice(None)  # the particles of a cloud that have a prompt of their own
 
     def __init__(self, task: Task, settings: MmdSettings, schedule: NetworkSchedule) -> None:
         super().__init__(task, settings, schedule)
@@ -22,27 +26,38 @@ class MarginalConsistency(OneStepObjective):
     def group_size(self) -> int:
         return min(self.settings.particles, self.settings.batch_size)
 
-    def loss(self, batch: Tensors) -> Tensor:
-        omega = self.omega(batch)
+    def weight(self, x_s: Tensor, stats: Tensor, embedding: Tensor) -> Tensor:
+        """What the particles of a cloud share goes through the network once."""
+        if not isinstance(self.schedule, LearnedSchedule):
+            return super().weight(x_s, stats, embedding)
+        stats, embedding = (value.unflatten(0, (-1, self.group_size())) for value in (stats, embedding))
+        times = stats[:, 0], torch.eye(len(stats), device=stats.device)[:, None]
+        return self.schedule(stats, embedding[:, self.prompts], x_s[0].numel(), times).flatten()
+
+    def loss(self, batch: Paths, omega: Tensor) -> Tensor:
         clouds = len(omega) // self.group_size(), self.group_size(), -1
-        fake = self.step_to(batch["t"], batch, omega)
-        distance = energy_score(fake.reshape(clouds), batch["real"].reshape(clouds), self.settings.exponent)
+        fake = self.step_to(batch.t, batch, omega)
+        distance = energy_score(fake.reshape(clouds), Cloud.of(batch.real.reshape(clouds)), self.settings.exponent)
         return distance.mean() + self.reward_loss(batch, omega).mean()
 
-    def update(self, batch: Tensors, phase: None) -> Tensors:
-        loss = self.compiled_loss(batch)
+    def update(self, batch: Paths, phase: None) -> Tensors:
+        loss = self.compiled_loss(batch, self.omega(batch))
         self.optimisers["schedule"].descend(loss)
-        return {"omega": batch["omega"].mean(), "reward": batch["reward"].mean(), "loss": loss.detach()}
+        return {"omega": batch.omega.detach().mean(), "reward": batch.reward.mean(), "loss": loss.detach()}
 
 
 class SelfConsistency(MarginalConsistency):
     """The stronger condition: both clouds are noised from one image."""
 
-    batches = 1
+    prompts = slice(1)
+
+    @classmethod
+    def items(cls, settings: Any) -> int:
+        return max(1, settings.batch_size // settings.particles)
 
     def pair_up(self, latents: Tensor, cond: Cond) -> tuple[tuple[Tensor, Cond], tuple[Tensor, Cond]]:
         def spread(value: Tensor) -> Tensor:
-            return value[:: self.group_size()].repeat_interleave(self.group_size(), dim=0)
+            return value.repeat_interleave(self.group_size(), dim=0)
 
         pair = spread(latents), map_cond(spread, cond)
         return pair, pair

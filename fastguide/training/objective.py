@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,15 @@ Reward = Callable[[Tensor, Any], Tensor]
 Features = Callable[[Tensor], Tensor]
 Tensors = dict[str, Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# An objective's batch is a NamedTuple of tensors. A field's type says what to blame for a NaN in it.
+Batch = tuple[Tensor, ...]
+FromData = Annotated[Tensor, "the dataset's latents"]
+FromEmbeddings = Annotated[Tensor, "the embeddings"]
+FromBackbone = Annotated[Tensor, "the backbone's velocities"]
+FromReward = Annotated[Tensor, "the reward"]
+FromFeatures = Annotated[Tensor, "the features"]
+FromGradient = Annotated[Tensor, "the gradient of the reward or the features"]
 
 
 @dataclass(frozen=True)
@@ -47,9 +56,8 @@ class Objective(nn.Module):
     Whatever else must survive a resume is a submodule or a buffer.
     """
 
-    batches: ClassVar[int] = 1  # of data, for each step
     selects_by_reward: ClassVar[bool] = False  # whether the checkpoint with the best held-out reward is the result
-    max_grad_norm: ClassVar[float | None] = None
+    captured = False  # whether `update` is replayed as a CUDA graph, which no autograd history may enter
 
     def __init__(self, task: Task, settings: Settings, schedule: NetworkSchedule) -> None:
         super().__init__()
@@ -58,11 +66,16 @@ class Objective(nn.Module):
         # The head starts at zero and its inputs are normalised. At one rate for all, the hidden layers saturate to
         # get range out of a head that is still tiny, and omega jumps between two values.
         boost = schedule.head(), settings.head_boost
-        self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, self.max_grad_norm, boost)}
+        self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, boost)}
 
     @classmethod
     def new_schedule(cls, task: Task, settings: Any) -> NetworkSchedule:
         raise NotImplementedError
+
+    @classmethod
+    def items(cls, settings: Any) -> int:
+        """How many items of the dataset a step takes."""
+        return settings.batch_size
 
     def calibrate(self) -> None:
         """Measures what a new run needs to know first. A resumed run has it in its checkpoint."""
@@ -77,7 +90,7 @@ class Objective(nn.Module):
         rate = self.settings.lr * self.warmup(max(step - self.first_schedule_step(), 0))
         return rate * (1 - step / self.settings.steps) if self.settings.decay else rate
 
-    def draw(self, step: int, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
+    def draw(self, step: int, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Batch:
         """The inputs of an update, of the same shapes at every step, each after those that it is computed from."""
         raise NotImplementedError
 
@@ -85,7 +98,7 @@ class Objective(nn.Module):
         """Which variant of the update runs at this step."""
         return None
 
-    def update(self, batch: Tensors, phase: Any) -> Tensors:
+    def update(self, batch: Any, phase: Any) -> Tensors:
         """Takes the optimisers' steps, without synchronising. Returns 0-d figures to log."""
         raise NotImplementedError
 

@@ -14,11 +14,10 @@ class Optimiser:
         module: nn.Module,
         rate: Callable[[int], float],
         betas: tuple[float, float],
-        max_norm: float | None = None,
         boost: tuple[Tensor, float] | None = None,
     ) -> None:
         """`boost` is a view of part of a parameter, and the factor on that part's learning rate."""
-        self.parameters, self.rate, self.max_norm, self.boost = list(module.parameters()), rate, max_norm, boost
+        self.parameters, self.rate, self.boost = list(module.parameters()), rate, boost
         device = self.parameters[0].device
         self.lr = torch.zeros((), device=device)  # a tensor, so that a captured update follows it
         self.adam = torch.optim.Adam(self.parameters, self.lr, betas, fused=True, capturable=device.type == "cuda")
@@ -29,8 +28,6 @@ class Optimiser:
     def descend(self, loss: Tensor) -> None:
         for parameter, grad in zip(self.parameters, torch.autograd.grad(loss, self.parameters), strict=True):
             parameter.grad = processes.mean(grad.contiguous())
-        if self.max_norm is not None:
-            nn.utils.clip_grad_norm_(self.parameters, self.max_norm)
         if self.boost is None:
             self.adam.step()
             return

@@ -63,14 +63,19 @@ def reward_and_gradient(
 
     Each micro-batch's graph is freed before the next is built, so a cost on several takes one more forward pass.
     """
-    whole = features_of(task, x1, size) if cost and len(x1) > size else None
+    slopes = None
+    if cost and len(x1) > size:
+        whole = features_of(task, x1, size).requires_grad_()
+        (slopes,) = torch.autograd.grad(cost(whole), whole)
     values, gradients = [], []
     for rows, part in _parts(x1, size):
         reward = _reward(task, part.requires_grad_(), take(cond, rows))
+        if not isinstance(weight, Tensor) and weight == 0:
+            reward = reward.detach()  # which saves its backward pass
         total = weight * reward.sum()
         if cost:
             own = _features(task, part)
-            total = total - cost(own if whole is None else whole.slice_scatter(own, 0, rows.start, rows.stop))
+            total = total - (cost(own) if slopes is None else (own * slopes[rows]).sum())
         values.append(reward.detach())
         gradients.append(torch.autograd.grad(total, part)[0])
     return torch.cat(values), torch.cat(gradients)

@@ -8,6 +8,7 @@ The second line leaves out how later steps respond, so the backbone needs no gra
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +21,19 @@ from fastguide.sampling.flow import Cond
 from fastguide.schedules import DialSchedule, Interval
 from fastguide.schedules.dial import hats
 from fastguide.training import held_out
-from fastguide.training.distances import energy_distance, energy_score
-from fastguide.training.objective import Objective, Task, Tensors, noise_like
+from fastguide.training.distances import Cloud, energy_score
+from fastguide.training.objective import (
+    FromBackbone,
+    FromData,
+    FromEmbeddings,
+    FromFeatures,
+    FromGradient,
+    FromReward,
+    Objective,
+    Task,
+    Tensors,
+    noise_like,
+)
 from fastguide.training.rewards import reward_and_gradient
 from fastguide.training.settings import RolloutSettings
 from fastguide_kernels.twin.algebra import dot
@@ -50,6 +62,21 @@ def jittered_times(settings: RolloutSettings, rng: np.random.Generator) -> list[
     return time_grid([0.0, *(np.arange(1, count) + rng.uniform(-0.5, 0.5)) / count, 1.0], settings.shift)
 
 
+class Credits(NamedTuple):
+    """The K steps that each of B samples may have guided, out of T, and how the loss moves with their weights."""
+
+    data_sum: FromData  # the two sums only trace a NaN to its source
+    condition: FromEmbeddings  # [B, E]
+    stats: FromBackbone  # [T, B, 5]
+    sample_sum: FromBackbone
+    reward: FromReward  # [B]
+    distance: FromFeatures
+    slopes: FromGradient  # [K, B]
+    steps: Tensor  # [K, B]
+    eta: Tensor
+    strength: Tensor
+
+
 class Rollout(Objective):
     settings: RolloutSettings
     schedule: DialSchedule
@@ -71,11 +98,11 @@ class Rollout(Objective):
         if len(features) < 2:
             raise ValueError("the rollout objective compares distributions: the dataset needs more than one sample")
         self.prompt_scale = PROMPT_SPREAD * spread(features) / spread(F.normalize(embeddings.float())).clamp(min=1e-2)
-        self.real = self.paired(features, embeddings)
-        self.register_buffer("scales", self.real.new_ones(2))
-        self.register_buffer("target", self.real.new_ones(2))
-        self.register_buffer("log_eta", self.real.new_tensor(math.log(FIRST_ETA)))
-        self.register_buffer("slope_sizes", self.real.new_zeros(len(hats(0))))
+        self.real = Cloud.of(self.paired(features, embeddings))
+        self.register_buffer("scales", features.new_ones(2))
+        self.register_buffer("target", features.new_ones(2))
+        self.register_buffer("log_eta", features.new_tensor(math.log(FIRST_ETA)))
+        self.register_buffer("slope_sizes", features.new_zeros(len(hats(0))))
 
     def paired(self, features: Tensor, embeddings: Tensor) -> Tensor:
         """The points that the distance compares. With the prompt in them, one class cannot stand in for another."""
@@ -88,7 +115,9 @@ class Rollout(Objective):
         settings, strong = self.settings, self.settings.strong_omega
         weights = (0.0, strong / 3, strong, Interval(strong, time_grid([LATE, 1], settings.shift)[0], 1))
         probes = [held_out.outcomes(self.task, settings, omega, settings.probe_size) for omega in weights]
-        distances = torch.stack([energy_distance(ours, self.real[:, : ours.shape[1]]) for _, ours in probes])
+        width = probes[0][1].shape[1]  # of the features, without the prompts
+        real = Cloud.of(self.real.points[:, :width] + self.real.centre[:, :width])
+        distances = torch.stack([energy_score(ours, real) for _, ours in probes])  # only their differences count
         rewards = torch.stack([reward for reward, _ in probes])
         means = rewards.mean(1)
         self.scales = torch.stack([values.max() - values.min() for values in (distances, means)]).clamp(min=1e-12)
@@ -108,17 +137,17 @@ class Rollout(Objective):
         return slopes / (near @ self.slope_sizes).maximum(size / 3).clamp(min=1e-30)
 
     @torch.no_grad()
-    def draw(self, step: int, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Tensors:
+    def draw(self, step: int, latents: Tensor, cond: Cond, rng: np.random.Generator) -> Credits:
         task, flow, k = self.task, self.task.flow, strength_at(step)
         embedding = flow.embedding(cond)
         bound, noise = self.schedule.at_strength(k).bind(embedding), noise_like(latents, rng)
         times = jittered_times(self.settings, rng)
-        stats, moves = noise.new_zeros(len(times) - 1, len(noise), 5), {}
+        stats, directions = noise.new_zeros(len(times) - 1, len(noise), 5), {}
         for i, taken in enumerate(trajectory(flow, noise, cond, bound, times, backend=task.backend, with_stats=True)):
             if taken.stats is not None:
                 stats[i] = taken.stats
                 omega = functools.partial(bound.weight, taken.x, taken.stats)
-                moves[i] = (taken.t - taken.s) * flow.direction(taken.v_cond, taken.v_uncond, omega)
+                directions[i] = flow.direction(taken.v_cond, taken.v_uncond, omega)
 
         distance = noise.new_zeros(())
 
@@ -128,42 +157,47 @@ class Rollout(Objective):
             return score * len(features) / self.scales[0]
 
         eta, size = SMALL_ETA * ((1 + self.log_eta.exp() / SMALL_ETA) ** k - 1), self.settings.reward_batch_size
-        rewards, gradient = reward_and_gradient(task, taken.x_next, cond, size, eta / self.scales[1], cost)
+        weight = eta / self.scales[1] if k else 0.0
+        rewards, gradient = reward_and_gradient(task, taken.x_next, cond, size, weight, cost)
         if k == 1 and task.reward is not None:
             self.steer(step, rewards)
         slopes = torch.zeros_like(stats[..., 0])
-        for i, move in moves.items():
-            slopes[i] = -dot(gradient, move)
+        for i, direction in directions.items():
+            slopes[i] = (times[i] - times[i + 1]) * dot(gradient, direction)
         # Only the steps in each sample's window have a slope. A jittered grid fits at most this many into one.
-        most = min(len(stats), math.ceil(self.settings.window * len(stats)) + 2)
-        inside = slopes.abs().topk(most, dim=0).indices
-        return {
-            "real": latents,
-            "embedding": bound.condition,
-            "stats": stats.take_along_dim(inside[..., None], 0),
-            "sample_sums": taken.x_next.flatten(1).sum(1),
-            "reward": rewards,
-            "distance": distance,
-            "reward_slope": self.levelled(slopes.gather(0, inside), k),
-            "figures": torch.stack([eta, eta.new_tensor(k)]),
-        }
-
-    def loss(self, batch: Tensors) -> tuple[Tensor, Tensor]:
-        """A stand-in with the gradient of the loss, from one pass of the network over all guided steps."""
-        stats = batch["stats"]
-        omega = self.schedule(
-            stats.flatten(0, 1), batch["embedding"].repeat(len(stats), 1), math.prod(self.task.latent_shape)
+        most = min(len(stats), math.ceil(self.settings.window * len(stats)) + 1)
+        steps = slopes.abs().topk(most, dim=0).indices
+        return Credits(
+            data_sum=latents.sum(),
+            condition=bound.condition,
+            stats=stats,
+            sample_sum=taken.x_next.sum(),
+            reward=rewards,
+            distance=distance,
+            slopes=self.levelled(slopes.gather(0, steps), k),
+            steps=steps,
+            eta=eta,
+            strength=torch.full_like(eta, k),
         )
-        return (omega * batch["reward_slope"].flatten()).mean(), omega.detach().mean()
 
-    def update(self, batch: Tensors, phase: None) -> Tensors:
+    def loss(self, batch: Credits) -> tuple[Tensor, Tensor]:
+        """A stand-in with the gradient of the loss, and the mean weight, from one pass over all guided steps."""
+        steps = batch.steps[..., None]
+        times = batch.stats[:, 0], (steps == torch.arange(len(batch.stats), device=steps.device)).float()
+        size = math.prod(self.task.latent_shape)
+        omega, guided = (
+            self.schedule(batch.stats.take_along_dim(steps, 0), batch.condition, size, times),
+            batch.slopes != 0,
+        )
+        return (omega * batch.slopes).mean(), (omega.detach() * guided).sum() / guided.sum().clamp(min=1)
+
+    def update(self, batch: Credits, phase: None) -> Tensors:
         loss, omega = self.compiled_loss(batch)
         self.optimisers["schedule"].descend(loss)
-        eta, strength = batch["figures"]
         return {
             "omega": omega,
-            "reward": batch["reward"].mean(),
-            "energy_score": batch["distance"],
-            "eta": eta,
-            "strength": strength,
+            "reward": batch.reward.mean(),
+            "energy_score": batch.distance,
+            "eta": batch.eta,
+            "strength": batch.strength,
         }

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import typing
 
 import torch
 from torch import Tensor
@@ -12,18 +13,8 @@ from fastguide.sampling.flow import Cond
 from fastguide.schedules import NetworkSchedule
 from fastguide.training.batches import step_rng, subset
 from fastguide.training.graphs import GraphedUpdate, Update
-from fastguide.training.objective import Objective, Tensors, section
+from fastguide.training.objective import Batch, Objective, Tensors, section
 from fastguide.training.rewards import reward_and_gradient
-
-# Where the first entry of a batch that is not finite came from.
-SOURCES = {
-    "the dataset's latents": ("real", "x_s"),
-    "the embeddings": ("real_embedding", "embedding"),
-    "the backbone's velocities": ("v_cond", "v_uncond", "stats", "sample_sums"),
-    "the reward": ("reward",),
-    "the features": ("distance",),
-    "the gradient of the reward or the features": ("reward_slope",),
-}
 
 
 class TrainingDiverged(FloatingPointError):
@@ -34,10 +25,12 @@ class TrainingDiverged(FloatingPointError):
         self.schedule = schedule
 
 
-def _cause(batch: Tensors, figures: dict[str, float]) -> str:
-    for name, value in batch.items():
+def _cause(batch: Batch, figures: dict[str, float]) -> str:
+    """Where the first field of the batch that is not finite came from, or else the first such figure."""
+    fields = typing.get_type_hints(type(batch), include_extras=True)
+    for (name, kind), value in zip(fields.items(), batch, strict=True):
         if not value.isfinite().all():
-            return next((source for source, names in SOURCES.items() if name in names), name)
+            return getattr(kind, "__metadata__", [name])[0]
     return (
         f"the {next(name for name, value in figures.items() if not math.isfinite(value))} (try a lower learning rate)"
     )
@@ -45,7 +38,7 @@ def _cause(batch: Tensors, figures: dict[str, float]) -> str:
 
 class Trainer:
     def __init__(self, objective: Objective, seed: int, cuda_graph: bool) -> None:
-        self.objective, self.seed = objective, seed
+        self.objective, self.seed, objective.captured = objective, seed, cuda_graph
         self.update: Update = GraphedUpdate(objective.update, objective.task.device) if cuda_graph else objective.update
         # The average takes only weights that have passed the check, so it is also the last good state.
         self.average = copy.deepcopy(objective.schedule).requires_grad_(False)

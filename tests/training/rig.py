@@ -28,6 +28,6 @@ def make(name, compile=False, device="cpu", reward=PROBLEM.reward, features=None
 
 
 def draw(objective, step=0):
-    size, task = objective.batches * objective.settings.batch_size, objective.task
+    size, task = objective.items(objective.settings), objective.task
     latents, cond = next(batches.random_batches(task.dataset, size, 0, range(step, step + 1), task.device))
     return objective.draw(step, latents, cond, batches.step_rng(0, step, 1))

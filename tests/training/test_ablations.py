@@ -7,7 +7,7 @@ from scipy import stats
 
 import fastguide as fg
 from fastguide.schedules import ConvSchedule
-from fastguide.training.distances import energy_distance, energy_score
+from fastguide.training.distances import Cloud, energy_distance, energy_score
 from fastguide.training.held_out import mean_reward
 from fastguide.training.settings import make_settings
 from fastguide.training.times import draw_times
@@ -18,8 +18,8 @@ from tests.training.rig import PROBLEM, draw, make
 def test_table_3_hides_the_state(sees_state):
     gan = make("gan", sees_state=sees_state)
     batch = draw(gan)
-    moved = batch | {"stats": batch["stats"] + torch.tensor([1.0, 1.0, 0.5, 0, 0])}
-    assert torch.equal(gan.omega(moved), gan.omega(batch)) != sees_state
+    moved = batch.stats + torch.tensor([1.0, 1.0, 0.5, 0, 0])
+    assert torch.equal(gan.weight(batch.x_s, moved, batch.embedding), batch.omega) != sees_state
 
 
 @pytest.mark.parametrize("delta", [0.01, 0.3])
@@ -47,7 +47,8 @@ def test_default_steps_are_capped():
 def test_tables_9_and_14_scale_the_reward_or_never_call_it():
     def gradient(eta, reward=PROBLEM.reward):
         gan = make("gan", reward=reward, reward_weight=eta)
-        return torch.autograd.grad(gan.generator_loss(draw(gan)), gan.schedule.weights)[0]
+        batch = draw(gan)
+        return torch.autograd.grad(gan.generator_loss(batch, batch.omega), gan.schedule.weights)[0]
 
     without = gradient(0.0, lambda *_: pytest.fail("the reward was called"))
     assert (gradient(0.25) - without).norm() > 0.1 * without.norm()
@@ -82,21 +83,27 @@ def test_tables_12_and_13_share_the_noise_and_the_pairs(shared_noise, shared_pai
     gan, latents, cond = make("gan", shared_noise=shared_noise, shared_pairs=shared_pairs), *PROBLEM.dataset[1:17]
     cond = cond * torch.arange(16)[:, None]
     batch = gan.draw(0, latents, cond, np.random.default_rng(0))
-    s, t = (batch[name].view(-1, 1, 1, 1) for name in "st")
+    s, t = batch.s.view(-1, 1, 1, 1), batch.t.view(-1, 1, 1, 1)
     epsilon, z = (
-        (batch["real"] - t * latents[:8]) / (1 - t),
-        (batch["x_s"] - s * latents[0 if shared_pairs else 8 :][:8]) / (1 - s),
+        (batch.real - t * latents[:8]) / (1 - t),
+        (batch.x_s - s * latents[0 if shared_pairs else 8 :][:8]) / (1 - s),
     )
     assert torch.allclose(epsilon, z, atol=1e-3) == shared_noise
-    assert torch.equal(batch["real_embedding"], cond[:8])
-    assert torch.equal(batch["embedding"], cond[:8] if shared_pairs else cond[8:])
+    assert torch.equal(batch.real_embedding, cond[:8])
+    assert torch.equal(batch.embedding, cond[:8] if shared_pairs else cond[8:])
 
 
 @pytest.mark.parametrize(("objective", "one_image"), [("mmd-sc", True), ("mmd-mc", False)])
 def test_the_particles_of_a_cloud_share_their_times(objective, one_image):
-    batch = draw(make(objective, batch_size=32, particles=8))
-    assert batch["t"].unique_consecutive(return_counts=True)[1].tolist() == [8] * 4
-    clouds = batch["embedding"].unflatten(0, (4, 8))
+    mmd = make(objective, batch_size=32, particles=8)
+    batch = draw(mmd)
+    apart = mmd.schedule.weight(batch.x_s, batch.stats, batch.embedding)
+    torch.testing.assert_close(batch.omega, apart)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(v.square().mean(), mmd.schedule.weights) for v in (batch.omega, apart))
+    )
+    assert batch.t.unique_consecutive(return_counts=True)[1].tolist() == [8] * 4
+    clouds = batch.embedding.unflatten(0, (4, 8))
     assert bool((clouds == clouds[:, :1]).all()) == one_image
 
 
@@ -104,7 +111,7 @@ def test_the_energy_score_against_its_definition():
     ours, real = torch.randn(3, 5, 7) + 100, torch.randn(3, 6, 7) + 100
     own = torch.stack([torch.pdist(cloud.double()).pow(1.75).mean() for cloud in ours])
     expected = 2 * torch.cdist(ours.double(), real.double()).pow(1.75).mean((1, 2)) - own
-    torch.testing.assert_close(energy_score(ours, real, 1.75), expected.float())
+    torch.testing.assert_close(energy_score(ours, Cloud.of(real), 1.75), expected.float())
     assert abs(energy_distance(torch.randn(400, 10, 3), torch.randn(400, 10, 3)).mean()) < 0.03
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
-from fastguide.schedules.convnet import ConvNet, SpectralConv
+from fastguide.schedules.convnet import ConvNet, SpectralConv, Stage
 from fastguide.training.settings import make_settings
 from tests.training.rig import PROBLEM, draw, make
 
@@ -28,21 +29,33 @@ def test_spectral_norm_is_one():
     conv = SpectralConv(6, 5, 1)
     for _ in range(100):
         conv.power_iteration()
-    matrix = (conv(torch.eye(6)[..., None, None]).flatten(1) - conv.bias).detach()
+    matrix = conv.normalised().flatten(1).detach()
     assert float(torch.linalg.matrix_norm(matrix, 2)) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(4, 2, 1), (2, 2, 0), (1, 1, 0)])
+@pytest.mark.parametrize("sides", [(8, 8), (7, 11)])
+def test_a_stages_one_filter_is_its_convolution_plus_its_pooled_residual(kernel, stride, padding, sides):
+    stage, x = Stage(3, 6, kernel, groups=2).double(), torch.randn(2, 3, *sides, dtype=torch.float64)
+    context = torch.randn(2, 128, dtype=torch.float64)
+    h = F.conv2d(x, stage.conv.normalised(), stage.conv.bias, stride, padding)
+    h = h + F.conv2d(F.avg_pool2d(x, stride), stage.skip.normalised(), stage.skip.bias)
+    scale, shift = stage.modulation(context)[..., None, None].chunk(2, dim=1)
+    expected = F.leaky_relu(F.group_norm(h, 2) * (1 + scale) + shift, 0.2)
+    torch.testing.assert_close(stage(x, stage.filter(), context), expected)
 
 
 def test_losses_and_gradients_are_equations_12_to_20():
     gan = make("gan", omega_penalty=0.3, reward_weight=2.0, reward_batch_size=3)
     batch = draw(gan)
-    s, t, cond = batch["s"], batch["t"], batch["embedding"]
+    s, t, cond = batch.s, batch.t, batch.embedding
     omega = gan.omega(batch)
-    velocity = batch["v_cond"] + omega.view(-1, 1, 1, 1) * (batch["v_cond"] - batch["v_uncond"])
-    fake, x1 = (batch["x_s"] + (end - s).view(-1, 1, 1, 1) * velocity for end in (t, 1))
+    velocity = batch.v_cond + omega.view(-1, 1, 1, 1) * (batch.v_cond - batch.v_uncond)
+    fake, x1 = (batch.x_s + (end - s).view(-1, 1, 1, 1) * velocity for end in (t, 1))
 
-    actual = [gan.critic_loss(batch), gan.r1_penalty(batch), gan.generator_loss(batch)]
-    real = batch["real"].clone().requires_grad_()
-    on_real, on_fake = gan.critic(real, s, t, batch["real_embedding"]), gan.critic(fake, s, t, cond)
+    actual = [*gan.critic_losses(batch, with_r1=True).values(), gan.generator_loss(batch, omega)]
+    real = batch.real.clone().requires_grad_()
+    on_real, on_fake = gan.critic(real, s, t, batch.real_embedding), gan.critic(fake, s, t, cond)
     slope = torch.autograd.grad(on_real.sum(), real, create_graph=True)[0]
     expected = [
         -(on_real.sigmoid().log() + (1 - on_fake.sigmoid()).log()).mean(),

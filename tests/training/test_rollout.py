@@ -56,22 +56,22 @@ def test_skipped_passes_are_exactly_the_zero_weights(steps, shift):
     torch.testing.assert_close(samples, x, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("reward_batch_size", [3, 8])
-def test_the_gradient_is_exact_when_the_velocity_ignores_the_state(reward_batch_size, monkeypatch):
+@pytest.mark.parametrize(("step", "reward_batch_size"), [(1, 3), (1, 8), (0, 3)])  # step 0 is at strength 0
+def test_the_gradient_is_exact_when_the_velocity_ignores_the_state(step, reward_batch_size, monkeypatch):
     """Later steps then do not respond to earlier ones, which is the one thing that the method leaves out."""
     rollout = make("rollout", sampling_steps=9, probe_size=8, reference_size=32, reward_batch_size=reward_batch_size)
     object.__setattr__(rollout.task.flow, "velocity", lambda x, s, cond: PROBLEM.mean(cond) * (1 + s.view(-1, 1, 1, 1)))
     monkeypatch.setattr("fastguide.training.rollout.noise_like", lambda *_: NOISE[:8])
     monkeypatch.setattr("fastguide.training.rollout.jittered_times", lambda *_: time_grid(9))
-    batch = rollout.draw(1, NOISE[:8], COND[:8], None)
+    batch = rollout.draw(step, NOISE[:8], COND[:8], None)
     ours = torch.autograd.grad(rollout.loss(batch)[0], rollout.schedule.weights)[0]
 
-    x, (eta, k) = NOISE[:8], batch["figures"]
+    x, eta, k = NOISE[:8], batch.eta, batch.strength
     for s, t in itertools.pairwise(time_grid(9)):
         v = PROBLEM.mean(COND[:8]) * (1 + s)
         x = fg.guided_euler_step(x, v, 0 * v, omega=rollout.schedule.at_strength(float(k)).bind(COND[:8]), s=s, t=t)
     pairs = torch.cat([x.flatten(1), rollout.prompt_scale * COND[:8]], dim=1)
-    distance = 2 * torch.cdist(pairs, rollout.real).mean() - torch.pdist(pairs).mean()
+    distance = 2 * torch.cdist(pairs, rollout.real.points + rollout.real.centre).mean() - torch.pdist(pairs).mean()
     loss = distance / rollout.scales[0] - eta * PROBLEM.reward(x, COND[:8]).mean() / rollout.scales[1]
     assert torch.cosine_similarity(ours, torch.autograd.grad(loss, rollout.schedule.weights)[0], dim=0) > 0.9999
 
