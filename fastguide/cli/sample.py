@@ -31,7 +31,7 @@ def sample(
 ) -> None:
     """Images from the diffusers pipeline MODEL under any schedule, and a plot of the weights used."""
     require("data", "pipelines")
-    from fastguide.data.tables import read_prompts
+    from fastguide.data.prompts import read_prompts
     from fastguide.schedules.notation import parse_schedule
     from fastguide.workflows.backbone import load_backbone
     from fastguide.workflows.generation import write_samples

@@ -1,1 +1,3 @@
 """Captioned images, lists of prompts, and the cache of their encodings."""
+
+DEFAULT_ENCODING = "utf-8"

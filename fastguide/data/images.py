@@ -1,28 +1,31 @@
 """Decoding users' photos."""
 
+import contextlib
 import io
 import logging
 import warnings
 from collections.abc import Iterable
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
-from torch import Tensor
+from PIL import ExifTags, Image, ImageOps
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
 # Named, so that no file reaches Pillow's PostScript reader, which starts Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
+SUFFIXES = (".mpo", *(suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS))
 MAX_PIXELS = 128_000_000
 MAX_BYTES = 1 << 29
-UNREADABLE = (OSError, SyntaxError, ValueError, EOFError)
+WHITES = {"F": (1, 2**8 - 1, 2**16 - 1), "I": (2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)}
 
 
-class Oversized(Exception):
-    pass
+class Oversized(ValueError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} has more than {MAX_PIXELS:,} pixels: shrink it")
 
 
 class Broken(NamedTuple):
@@ -30,40 +33,78 @@ class Broken(NamedTuple):
     reason: str
 
 
-def open_header(file: IO[bytes]) -> Image.Image:
+def _open(name: str, file: IO[bytes]) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(file, formats=FORMATS)
     except Image.DecompressionBombError as error:
-        raise Oversized from error
+        raise Oversized(name) from error
     if image.width * image.height > MAX_PIXELS:
-        raise Oversized
+        raise Oversized(name)
     return image
 
 
-def to_rgb(content: bytes, side: int | None = None) -> Image.Image:
+def _broken(name: str, error: Exception) -> Broken:
+    """Pillow's readers raise errors of many classes. All but these two mean a damaged file."""
+    if isinstance(error, Oversized | MemoryError):
+        raise error
+    unknown = isinstance(error, Image.UnidentifiedImageError)
+    return Broken(name, f"not an image in one of {', '.join(FORMATS)}" if unknown else str(error))
+
+
+def count_pixels(name: str, file: IO[bytes]) -> int | Broken:
+    """From the header alone."""
+    try:
+        image = _open(name, file)
+    except Exception as error:
+        return _broken(name, error)
+    return image.width * image.height
+
+
+def _turn_upright(image: Image.Image) -> None:
+    with contextlib.suppress(Exception):  # a tag that cannot be read says nothing about the pixels
+        image.getexif()
+    # Pillow keeps the tags that it has read. Left in `info`, they would be written back, which fails on odd ones.
+    image.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    ImageOps.exif_transpose(image, in_place=True)
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Deep grey, which `convert` would clip. 32-bit files do not state their white, so it is the next usual one."""
+    values = np.asarray(image)
+    if image.mode not in WHITES:
+        return Image.fromarray((values >> 8).astype(np.uint8))
+    if image.mode == "I" and getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, (1,))[0] == 1:
+        values = values.view(np.uint32)
+    low, high, whites = float(values.min()), float(values.max()), WHITES[image.mode]
+    white = next((white for white in whites if high <= white * (1.05 if image.mode == "F" else 1)), None)
+    if white is None or low < -0.05 * white or (white != whites[0] and high < white / 16):
+        raise ValueError(f"its values run from {low:g} to {high:g}, so its white is unclear: save it in 8 or 16 bits")
+    return Image.fromarray((values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
+def to_rgb(content: bytes, side: int | None = None, name: str = "the image") -> Image.Image:
     """Upright, in 8-bit RGB, with transparency laid over white.
 
     If only `side` pixels each way will be kept, a JPEG is decoded at a fraction of its size that leaves twice that.
     """
-    image: Image.Image = open_header(io.BytesIO(content))
+    image = _open(name, io.BytesIO(content))
     if side is not None:
         image.draft(None, (2 * side, 2 * side))
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image.load()
+    _turn_upright(image)
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def try_rgb(name: str, content: bytes, side: int | None = None) -> Image.Image | Broken:
     try:
-        return to_rgb(content, side)
-    except Image.UnidentifiedImageError:
-        return Broken(name, "not an image")
-    except UNREADABLE as error:
-        return Broken(name, str(error))
+        return to_rgb(content, side, name)
+    except Exception as error:
+        return _broken(name, error)
 
 
 class BrokenCount:
@@ -89,6 +130,8 @@ def square(image: Image.Image, size: int) -> Image.Image:
     return ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
 
 
-def as_bytes(images: Iterable[Image.Image]) -> Tensor:
+def as_bytes(images: Iterable[Image.Image]) -> "Tensor":
     """[B, 3, H, W] uint8."""
+    import torch
+
     return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2).contiguous()

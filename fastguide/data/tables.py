@@ -1,147 +1,88 @@
-"""Rows of CSV, TSV, JSON Lines and Parquet files, as people and spreadsheets save them."""
+"""The records of a CSV, TSV, JSON Lines or Parquet file, one at a time, and those of a JSON file."""
 
-import csv
-import io
 import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bs4.dammit import UnicodeDammit
+from fastguide.data.columns import column_name
+from fastguide.data.delimited import Needs, delimited_rows
+from fastguide.data.text import read_lines, read_text
 
-CAPTION_COLUMNS = ("text", "caption", "prompt", "prompts")
-MAX_TEXT_BYTES = 1 << 30
-HEADER_SEARCH_LINES = 30
-
-Row = dict[str, Any]
+Records = Iterator[tuple[str, Any]]  # each with the place where it stands
 
 
-def decode(content: bytes) -> str:
-    """Text in UTF-8, in UTF-16 with its byte order mark, or in Windows-1252."""
-    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-    return io.StringIO(text, newline=None).read()
-
-
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_TEXT_BYTES >> 30} GiB: split it, or store it as Parquet")
-    if "\0" in (text := decode(path.read_bytes())):
-        raise ValueError(f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte order mark")
-    return text
-
-
-def _key(name: Any) -> str:
-    return "_".join(str(name).lower().replace("-", " ").split())
-
-
-def _filled(cells: list[str]) -> list[str]:
-    while cells and not cells[-1].strip():
-        cells = cells[:-1]
-    return cells
-
-
-def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
-    """The header's line and separator. Titles and Excel's `sep=` line may stand above it."""
-    preferred = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    found = []
-    for number, line in enumerate(lines[:HEADER_SEARCH_LINES]):
-        for separator in preferred:
-            cells = _filled(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-            if any(_key(cell) in CAPTION_COLUMNS for cell in cells):
-                found.append((len(cells), -number, separator))
-    if not found:
-        raise ValueError(f"{path} has no header with a caption column: name one text, caption or prompt")
-    _, number, separator = max(found, key=lambda candidate: candidate[:2])  # a title "Prompts" has fewer cells
-    return -number, separator
-
-
-def _delimited(path: Path) -> Iterator[tuple[str, Row]]:
-    lines = io.StringIO(read_text(path)).readlines()
-    start, separator = _find_header(lines, path)
-
-    def parse(**dialect: Any) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True, **dialect)
-        try:
-            yield from ((start + reader.line_num, cells) for cells in reader)
-        except csv.Error as error:
-            raise ValueError(f"{path}, line {start + reader.line_num}: {error}. Check its quotation marks") from error
-
+def parse_json(text: str, place: str) -> Any:
     try:
-        rows = list(parse())
-    except ValueError:
-        if separator != "\t":
-            raise
-        rows = list(parse(quoting=csv.QUOTE_NONE))  # in PartiPrompts a quotation mark is just text
-    header = [_key(cell) for cell in _filled(rows[0][1])]
-    for line, cells in rows[1:]:
-        if len(cells := _filled(cells)) > len(header):
-            raise ValueError(
-                f"{path}, line {line}: more cells than the header. Quote a caption that holds {separator!r}"
-            )
-        if cells and [_key(cell) for cell in cells] != header:  # files joined end to end repeat their header
-            yield f"{path}, line {line}", dict(itertools.zip_longest(header, cells, fillvalue=""))
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place}: not JSON ({error})") from error
 
 
-def _json_lines(path: Path) -> Iterator[tuple[str, Row]]:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+def _json_lines(path: Path, encoding: str, needs: Needs) -> Records:
+    for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
-            try:
-                row = json.loads(line)
-            except ValueError as error:
-                raise ValueError(f"{path}, line {number}: not JSON ({error})") from error
-            yield f"{path}, line {number}", row
+            yield (place := f"{path}, line {number}"), parse_json(line, place)
 
 
-def _parquet(path: Path) -> Iterator[tuple[str, Row]]:
+def read_json(path: Path, encoding: str) -> Any:
+    """A file with a value on each line, as the `datasets` library writes under this suffix, gives their list."""
+    try:
+        return parse_json(read_text(path, encoding), str(path))
+    except ValueError as error:
+        if getattr(error.__cause__, "msg", None) != "Extra data":
+            raise
+    return [record for _, record in _json_lines(path, encoding, ())]
+
+
+def json_records(content: Any, path: Path) -> Records:
+    """The items of a list, COCO's annotations, the values of an object of objects, or else `content` itself."""
+    if isinstance(content, dict) and isinstance(content.get("annotations"), list):
+        content = content["annotations"]
+    elif isinstance(content, dict) and all(isinstance(value, dict) for value in content.values()):
+        content = list(content.values())
+    for number, record in enumerate(content if isinstance(content, list) else [content], 1):
+        yield f"{path}, record {number}", record
+
+
+def _open_parquet(path: Path) -> Any:
     import pyarrow.parquet
 
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(64)
-        for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield f"{path}, row {number}", row
-    except pyarrow.ArrowException as error:
+    try:  # by default a whole row group is read at once, and many writers make only one
+        return pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
+    except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} is truncated or not Parquet ({error})") from error
 
 
-READERS = {".csv": _delimited, ".tsv": _delimited, ".jsonl": _json_lines, ".parquet": _parquet}
+def binary_columns(path: Path) -> set[str]:
+    """The columns of a Parquet file that hold bytes, alone or within a struct."""
+    with _open_parquet(path) as file:
+        raw = (each for each in file.schema if each.physical_type == "BYTE_ARRAY" and each.logical_type.type == "NONE")
+        return {column_name(column.path.partition(".")[0]) for column in raw}
 
 
-def as_row(value: Any, place: str) -> Row:
-    """`value` with lower-case column names."""
-    if not isinstance(value, dict):
-        raise ValueError(f"{place}: expected a JSON object")
-    return {_key(name): cell for name, cell in value.items()}
+def _parquet(path: Path, encoding: str, needs: Needs) -> Records:
+    import pyarrow
+
+    with _open_parquet(path) as file:
+        columns = [name for name in file.schema_arrow.names if column_name(name) in itertools.chain(*needs)]
+        try:
+            batches = file.iter_batches(16, columns=columns or None, use_threads=False)
+            for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+                yield f"{path}, row {number}", row
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise ValueError(f"{path} is damaged ({error})") from error
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
-    """Each row, with lower-case column names, and where it stands."""
-    for place, row in READERS[path.suffix.lower()](path):
-        yield place, as_row(row, place)
+READERS = {
+    ".csv": delimited_rows,
+    ".tsv": delimited_rows,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".parquet": _parquet,
+}
 
 
-def clean(caption: str) -> str:
-    return " ".join(caption.split())
-
-
-def captions_of(row: Row, place: str) -> list[str]:
-    """The row's caption, or its list of them."""
-    columns = [name for name in (*CAPTION_COLUMNS, "txt") if name in row]
-    if not columns:
-        raise ValueError(f"{place}: no caption column. Name one text, caption or prompt")
-    value = row[columns[0]]
-    captions = [clean(each) for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
-    if not any(captions):
-        raise ValueError(f"{place}: the caption is missing")
-    return [caption for caption in captions if caption]
-
-
-def read_prompts(path: Path) -> list[str]:
-    """A table's caption column, or the lines of any other file."""
-    if path.suffix.lower() in READERS:
-        prompts = [caption for place, row in read_rows(path) for caption in captions_of(row, place)]
-    else:
-        prompts = [prompt for line in read_text(path).split("\n") if (prompt := clean(line))]
-    if not prompts:
-        raise ValueError(f"{path} holds no prompts")
-    return prompts
+def read_records(path: Path, encoding: str, needs: Needs) -> Records:
+    return READERS[path.suffix.lower()](path, encoding, needs)

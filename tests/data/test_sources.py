@@ -1,55 +1,31 @@
 """Every layout gives the same samples, and every fault is named."""
 
-import io
 import json
-import tarfile
+import shutil
+import unicodedata
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from fastguide.data.images import as_bytes, square, to_rgb
-from fastguide.data.sources import read_images, survey
-
-CAPTIONS = ["a café, at night", 'the "moon"; full', "=1+1"]
-COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
-NAMES = ["0.png", "1.PNG", "2.v1.png"]
-
-
-def encoded(image, format="PNG", **options):
-    image.save(buffer := io.BytesIO(), format, **options)
-    return buffer.getvalue()
-
-
-FILES = {name: encoded(Image.new("RGB", (4, 3), colour)) for name, colour in zip(NAMES, COLOURS, strict=True)}
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
-
-
-def tar(files):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def parquet(**columns):
-    pq.write_table(pa.table(columns), buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def beside(suffix, encode=str.encode):
-    return {name.rpartition(".")[0] + suffix: encode(caption) for name, caption in zip(NAMES, CAPTIONS, strict=True)}
-
+from fastguide.data.sources import Source, survey
+from fastguide.runtime.outputs import own_files
+from tests.data.files import (
+    BLUE,
+    CAPTIONS,
+    COLOURS,
+    EXPECTED,
+    FILES,
+    GREEN,
+    NAMES,
+    RED,
+    beside,
+    contents,
+    encoded,
+    parquet,
+    tar,
+    under,
+    write,
+)
 
 COCO = {
     "images": [{"id": 10 + i, "file_name": name} for i, name in enumerate(NAMES)],
@@ -58,11 +34,13 @@ COCO = {
 CSV = 'file_name,text\n0.png,"a café, at night"\n1.PNG,"the ""moon""; full"\n2.v1.png,=1+1\n'
 SHEET = "My photos;;\r\n;;\r\nFile Name; CAPTION;\r\n0.png;a café, at night;\r\n;;\r\n"
 SHEET += '1.PNG;"the ""moon""; full";\r\n.\\2.v1.png;=1+1;\r\n'
+PAIRS = FILES | beside(".txt")
+FACTS = beside(".json", lambda caption: json.dumps({"Caption": caption}).encode())
 LAYOUTS = {
     "csv": FILES | {"metadata.csv": CSV},
     "csv with a byte order mark": FILES | {"Metadata.CSV": CSV.encode("utf-8-sig")},
     "csv in utf-16": FILES | {"metadata.csv": CSV.encode("utf-16")},
-    "csv from a spreadsheet": FILES | {"metadata.csv": SHEET.encode("cp1252")},
+    "csv from a spreadsheet": FILES | {"metadata.csv": SHEET},
     "jsonl": FILES
     | {
         "metadata.jsonl": "\n\n".join(
@@ -72,12 +50,21 @@ LAYOUTS = {
     "parquet metadata": FILES | {"metadata.parquet": parquet(file_name=NAMES, text=CAPTIONS)},
     "in a subfolder": {f"train/{name}": content for name, content in (FILES | {"metadata.csv": CSV}).items()},
     "txt": FILES | beside(".txt") | {"._0.png": b"a Mac's resource fork"},
-    "caption": FILES | beside(".CAPTION", lambda caption: (caption + "\r\n").encode("cp1252")),
+    "caption": FILES | beside(".CAPTION", lambda caption: (caption + "\r\n").encode("utf-32")),
     "coco": {f"val2014/{n}": c for n, c in FILES.items()} | {"annotations/captions_val2014.json": json.dumps(COCO)},
     "tar": {"00.tar": tar(FILES | beside(".txt")), "00.parquet": parquet(url=["beside the shard"])},
-    "tar with json": {
-        "00.tar": tar(FILES | beside(".json", lambda caption: json.dumps({"Caption": caption}).encode()))
+    "tar with json": {"00.tar": tar(FILES | FACTS)},
+    "tar.gz": {"00.tar.gz": tar(beside(".txt") | FILES, "w:gz")},
+    "an archive beside its extraction": {"photos.tar": tar(PAIRS)} | under("unpacked", PAIRS),
+    "an archive that is extracted in part": {"0.tar": tar(PAIRS), "2.v1.png": BLUE, "2.v1.txt": CAPTIONS[2]},
+    "img2dataset's files": under("00000", PAIRS | FACTS)
+    | {"00000.parquet": parquet(caption=CAPTIONS, key=NAMES), "00000_stats.json": "{}"},
+    "img2dataset's parquet": {
+        "00000.parquet": parquet(jpg=[RED, None, GREEN, BLUE], caption=[CAPTIONS[0], None, *CAPTIONS[1:]])
     },
+    "a raw file beside each photo": PAIRS | {"0.CR2": "raw", "0.npz": "latents", "README.txt": "About"},
+    "json records": FILES
+    | {"captions.json": json.dumps([{"image": n, "caption": c} for n, c in zip(NAMES, CAPTIONS, strict=True)])},
     "parquet shard": {
         "data/0.parquet": parquet(image=[{"bytes": c, "path": n} for n, c in FILES.items()], caption=CAPTIONS)
     },
@@ -88,9 +75,8 @@ LAYOUTS = {
 def test_layouts(layout, tmp_path):
     write(tmp_path, LAYOUTS[layout])
     assert survey(tmp_path) == 3
-    assert [(image.getpixel((0, 0)), caption) for image, caption in read_images(tmp_path)] == list(
-        zip(COLOURS, CAPTIONS, strict=True)
-    )
+    assert contents(tmp_path) == EXPECTED
+    assert contents(tmp_path, captioned=False) == [(colour, "") for colour in COLOURS]
 
 
 @pytest.mark.parametrize(
@@ -102,16 +88,22 @@ def test_layouts(layout, tmp_path):
         (FILES | {"metadata.csv": CSV.replace("=1+1", " ")}, "line 4: the caption is missing"),
         (FILES | {"metadata.csv": CSV.replace("=1+1", "one, two")}, "line 4: more cells than the header"),
         (FILES | {"metadata.csv": CSV.replace("=1+1", '"open')}, "quotation marks"),
-        (FILES | {"metadata.csv": CSV.replace("text", "label")}, "no header with a caption column"),
+        (FILES | {"metadata.csv": CSV.replace("text", "label")}, "no header with .* a column named text"),
         (FILES | {"metadata.csv": CSV.replace("0.png", "../0.png")}, "points outside its folder"),
         (FILES | {"metadata.csv": CSV, "metadata.jsonl": ""}, "several caption files"),
         ({"0.tar": tar({"../0.png": b""})}, "points outside its folder"),
         ({"0.tar": tar({"/0.png": b""})}, "points outside its folder"),
         ({"0.tar": tar(FILES)}, "0.png: the caption is missing"),
-        ({"0.tar": tar(FILES | beside(".txt"))[:560]}, "truncated"),
-        ({"0.tar": tar(FILES | beside(".json", lambda _: b"7"))}, "0.png: expected a JSON object"),
+        (FILES | {"metadata.csv": CSV.replace("0.png", "/0.png")}, "points outside its folder"),
+        (FILES | {"metadata.csv": CSV.replace("0.png", "C:\\0.png")}, "points outside its folder"),
+        (FILES | {"metadata.csv": CSV.replace("text", "text,Text")}, "two columns are named text"),
+        (FILES | {"metadata.csv": CSV.encode().replace(b"=", b"\xe9")}, "csv, line 4: not utf-8 .* --encoding"),
+        ({"0.tar": tar({"a.png": RED, "a.txt": b"caf\xe9"})}, "0.tar: a.txt, line 1: not utf-8"),
+        ({"0.tar": tar(PAIRS | {"./0.png": BLUE})}, "holds 0.png twice"),
+        ({"Cat.png": RED, "cat.png": BLUE, "cat.txt": "blue"}, "Cat.png has no caption"),
+        ({"0.tar": tar(FILES | beside(".json", lambda _: b"7"))}, "0.json: expected a JSON object"),
         ({"0.parquet": b"PAR1"}, "truncated or not Parquet"),
-        ({"captions.json": "[]"}, "not a COCO captions file"),
+        ({"captions.json": "{}"}, "not a COCO captions file"),
         ({"big.png": encoded(Image.new("1", (12_000, 12_000))), "big.txt": "big"}, "big.png has more than"),
     ],
 )
@@ -120,30 +112,66 @@ def test_faults_are_named_before_any_work(files, message, tmp_path):
         survey(write(tmp_path, files))
 
 
-def test_broken_images_are_named_counted_and_skipped(tmp_path, caplog):
-    write(tmp_path, LAYOUTS["csv"] | {"0.png": b"not an image", "1.PNG": FILES["1.PNG"][:45]})
-    assert [caption for _, caption in read_images(tmp_path)] == CAPTIONS[2:]
-    assert all(part in caplog.text for part in ("0.png", "1.PNG", "skipped 2 broken images"))
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("encoding", "caption"), [("shift_jis", "赤い猫"), ("gbk", "红色的猫"), ("cp1251", "кошка")])
+def test_an_encoding_is_named_and_never_guessed(encoding, caption, packed, tmp_path):
+    files = {"a.png": RED, "a.txt": caption.encode(encoding)}
+    write(tmp_path, {"0.tar": tar(files)} if packed else files)
+    with pytest.raises(ValueError, match=r"a\.txt, line 1: .*--encoding"):
+        survey(tmp_path)
+    assert contents(tmp_path, encoding=encoding) == [(COLOURS[0], caption)]
 
 
-def test_photos_come_upright_opaque_and_in_8_bits():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    assert to_rgb(encoded(Image.new("RGB", (4, 2)), "JPEG", exif=exif)).size == (2, 4)
-    images = [
-        Image.new("RGBA", (1, 1), (9, 9, 9, 0)),
-        Image.new("L", (1, 1), 70),
-        Image.fromarray(np.uint16([[70 << 8]])),
-    ]
-    assert [to_rgb(encoded(image)).getpixel((0, 0)) for image in images] == [(255,) * 3, (70,) * 3, (70,) * 3]
+@pytest.mark.parametrize("packed", [False, True])
+def test_no_captioned_picture_vanishes_or_takes_anothers_caption(packed, tmp_path, caplog):
+    files = {"Cat.png": RED, "Cat.txt": b"upper", "DOG.jfif": BLUE, "cat.png": GREEN, "cat.txt": b"lower"}
+    files |= {"dog.TXT": b"dog", "e.HEIC": b"?", "e.txt": b"heic", "f.odd": RED, "f.txt": b"odd", "lost.txt": b"lost"}
+    write(tmp_path, {"0.tar": tar(files)} if packed else files)
+    red, green, blue = COLOURS
+    assert contents(tmp_path) == [(red, "upper"), (blue, "dog"), (green, "lower"), (None, "heic"), (red, "odd")]
+    assert "1 of the text files belong to no image, such as lost.txt" in caplog.text
 
 
-def test_a_large_jpeg_decoded_small_gives_the_same_square():
-    exif = Image.Exif()
-    exif[0x0112] = 6  # lying on its side
-    colours = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8))
-    content = encoded(colours.resize((1200, 800)), "JPEG", exif=exif)
-    small, whole = (to_rgb(content, side) for side in (64, None))
-    assert (small.size, whole.size) == ((200, 300), (800, 1200))
-    small, whole = as_bytes(square(image, 64) for image in (small, whole)).float()
-    assert (small - whole).abs().mean() < 1
+@pytest.mark.parametrize("name", ["0.png", "0.txt", "3.tar", "metadata.csv"])
+def test_a_link_that_leads_nowhere_is_named(name, tmp_path):
+    (write(tmp_path, PAIRS) / name).unlink(missing_ok=True)
+    (tmp_path / name).symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=f"{name} is missing: its link leads nowhere"):
+        survey(tmp_path)
+
+
+def test_a_linked_folder_counts_once(tmp_path):
+    write(tmp_path, under("photos", PAIRS))
+    (tmp_path / "latest").symlink_to("photos")
+    (tmp_path / "photos/up").symlink_to("..")
+    assert contents(tmp_path) == EXPECTED
+
+
+@pytest.mark.parametrize(("on_disk", "in_table"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_accents_may_be_stored_either_way(on_disk, in_table, tmp_path):
+    name = "été/café.png"
+    table = f"file_name,text\n{unicodedata.normalize(in_table, name)},red"
+    write(tmp_path / "table", {unicodedata.normalize(on_disk, name): RED, "metadata.csv": table})
+    pair = {unicodedata.normalize(on_disk, "é.png"): RED, unicodedata.normalize(in_table, "é.txt"): "red"}
+    write(tmp_path / "pair", pair)
+    assert contents(tmp_path) == [(COLOURS[0], "red")] * 2
+
+
+def test_an_absolute_path_may_point_inside_the_folder(tmp_path):
+    write(tmp_path / "data", FILES | {"metadata.csv": CSV.replace("0.png", str(tmp_path / "data/0.png"))})
+    (tmp_path / "link").symlink_to("data")
+    assert contents(tmp_path / "data") == contents(tmp_path / "link") == EXPECTED
+
+
+def test_photos_need_no_captions_where_none_are_wanted(tmp_path):
+    write(tmp_path, FILES | {"3.heic": "?", "notes.txt": b"\xff"})
+    assert contents(tmp_path, captioned=False) == [(colour, "") for colour in (*COLOURS, None)]
+
+
+def test_a_runs_output_is_not_data(tmp_path):
+    write(tmp_path, PAIRS | {"runs/out/plot.png": RED})
+    assert contents(tmp_path, exclude=(tmp_path / "runs/../runs/out",)) == EXPECTED
+    shutil.rmtree(tmp_path / "runs")
+    with own_files(tmp_path, ["grid.png"]):
+        write(tmp_path, {"grid.png": RED})
+    assert survey(Source(tmp_path, exclude=(tmp_path,))) == 3

@@ -1,0 +1,98 @@
+"""Rows of CSV and TSV files, as people and spreadsheets save them."""
+
+import collections
+import csv
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fastguide.data.columns import Row, column_name
+from fastguide.data.text import read_lines
+
+log = logging.getLogger(__name__)
+
+HEADER_SEARCH_LINES = 30
+MAX_CELL_CHARACTERS = 1 << 24
+
+Needs = Sequence[tuple[str, ...]]  # for each column that a header must have, the names that it may go by
+
+
+class Header(NamedTuple):
+    line: int  # from 0
+    separator: str
+    names: list[str]
+
+
+def _filled(cells: list[str]) -> list[str]:
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return _filled(next(csv.reader([line[:MAX_CELL_CHARACTERS]], delimiter=separator, skipinitialspace=True), []))
+
+
+def _as_header(number: int, line: str, separators: str, needs: Needs) -> Header | None:
+    splits = (Header(number, each, [column_name(cell) for cell in _cells(line, each)]) for each in separators)
+    fitting = (split for split in splits if all(set(names) & set(split.names) for names in needs))
+    return max(fitting, key=lambda split: len(split.names), default=None)
+
+
+def _find_header(path: Path, encoding: str, needs: Needs) -> Header:
+    """The first line that names the needed columns. Titles and Excel's `sep=` line may stand above it."""
+    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    top = itertools.islice(read_lines(path, encoding), HEADER_SEARCH_LINES)
+    lines = {number: line for number, line in enumerate(top) if line.strip(f'{separators}" \n')}
+    headers = [_as_header(number, line, separators, needs) for number, line in lines.items()]
+    for header, following in itertools.pairwise([*headers, None]):
+        if header is None or (len(header.names) == 1 and following and following.line > header.line + 1):
+            continue  # the second is a title such as "Prompts", with an empty line under it
+        above = lines.get(header.line - 1, "")
+        # One word is weak evidence, since a prompt may have "text" among its tags.
+        if len(needs) == 1 and above and not above.lstrip('"').startswith(("#", "sep=")):
+            if sum(map(bool, _cells(above, header.separator))) > 1:
+                break
+            log.warning("%s: line %d is read as the header, and what is above as a title", path, header.line + 1)
+        return header
+    wanted = " and ".join(f"a column named {', '.join(names[:2])} or {names[2]}" for names in needs)
+    raise ValueError(f"{path} has no header with {wanted}")
+
+
+def _parse(path: Path, encoding: str, header: Header, quoted: bool) -> Iterator[tuple[str, list[str]]]:
+    lines = itertools.islice(read_lines(path, encoding), header.line + 1, None)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True, quoting=quoting)
+    first = header.line + 2
+    try:
+        for cells in reader:
+            yield f"{path}, line {first}", _filled(cells)
+            first = header.line + 2 + reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {first}: {error}. Check its quotation marks") from error
+
+
+def _is_quoted(path: Path, encoding: str, header: Header) -> bool:
+    """Excel quotes the cells of a TSV file. In others, such as PartiPrompts, a quotation mark is just text."""
+    try:
+        collections.deque(_parse(path, encoding, header, quoted=True) if header.separator == "\t" else (), 0)
+    except ValueError:
+        return False
+    return True
+
+
+def delimited_rows(path: Path, encoding: str, needs: Needs) -> Iterator[tuple[str, Row]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    header = _find_header(path, encoding, needs)
+    if twice := [name for name in itertools.chain(*needs) if header.names.count(name) > 1]:
+        raise ValueError(f"{path}, line {header.line + 1}: two columns are named {twice[0]}. Rename one")
+    for place, cells in _parse(path, encoding, header, _is_quoted(path, encoding, header)):
+        if len(cells) > len(header.names):
+            raise ValueError(f"{place}: more cells than the header. Quote a caption that holds {header.separator!r}")
+        # Files joined end to end repeat their header.
+        if cells and any(
+            column_name(cell[:99]) != name for cell, name in zip([*cells, ""], header.names, strict=False)
+        ):
+            yield place, dict(itertools.zip_longest(header.names, cells, fillvalue=""))
