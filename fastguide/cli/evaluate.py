@@ -6,12 +6,13 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, options_of
+from fastguide.cli.reading import encoding_option
 from fastguide.cli.sample import SCHEDULE_HELP
 from fastguide.evaluation.catalogue import METRICS, MetricWeights, extras_of, parse_metrics
 from fastguide.evaluation.sweeps import SWEEPS
 from fastguide.runtime.extras import require
 from fastguide.runtime.files import prepare_folder
-from fastguide.workflows.options import PAPER_NEGATIVE, ModelOptions
+from fastguide.workflows.options import ModelOptions
 
 
 @click.command("eval")
@@ -25,38 +26,49 @@ from fastguide.workflows.options import PAPER_NEGATIVE, ModelOptions
 )
 @click.option("--baseline", help="The schedule that differences are taken from.  [default: the first]")
 @click.option("--metrics", default="clip,dinov2", help=f"Among {', '.join(METRICS)}, with commas between.")
-@click.option("--samples", default=1000, type=click.IntRange(3), help="How many of DATA's first samples to use.")
-@click.option("--negative-prompt", default=PAPER_NEGATIVE, help="For every schedule.")
+@click.option("--samples", default=1000, type=click.IntRange(3), help="How many of DATA's images to draw.")
+@click.option("--negative-prompt", help="For every schedule.  [default: the schedules' own, or else the paper's]")
 @click.option("--steps", type=click.IntRange(1), help="[default: the pipeline's]")
 @click.option("--seed", default=0, type=click.IntRange(0))
 @click.option("--batch-size", default=8, type=click.IntRange(1))
 @click.option("--out", type=Path, default="runs/eval", help="Running again with the same folder resumes.")
+@encoding_option
 @options_of(ModelOptions, MetricWeights)
 def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
     """Compare schedules on the pipeline MODEL, with the captions and real images of DATA."""
     names = parse_metrics(values["metrics"])
     require("pipelines", *extras_of(names))
-    from fastguide.data.sources import survey
+    from fastguide.data.samples import Source
+    from fastguide.data.selection import select
     from fastguide.evaluation.metrics import load_metrics
     from fastguide.runtime import processes
     from fastguide.runtime.locks import lock_folder
+    from fastguide.runtime.outputs import refuse_foreign
     from fastguide.schedules.notation import parse_schedule
     from fastguide.workflows.backbone import load_backbone
-    from fastguide.workflows.comparison import Comparison, Protocol
-    from fastguide.workflows.report import markdown, write_report
+    from fastguide.workflows.comparison import Evaluation, Protocol, shared_negative
+    from fastguide.workflows.report import REPORT_FILES, markdown, write_report
 
     swept = [notation for sweep in values["sweeps"] for notation in SWEEPS[sweep]]
     schedules = {text: parse_schedule(text) for text in (values["baseline"], *swept, *values["notations"]) if text}
     if not schedules:
         raise ValueError("there is nothing to compare: give a --schedule or a --sweep")
+    negative, remarks = shared_negative(schedules, values["negative_prompt"])
+    protocol = Protocol(values["seed"], values["batch_size"], values["steps"], negative)
     device, weights = processes.default_device(), dataclasses.asdict(build(MetricWeights, values))
     prepare_folder(out)
-    with lock_folder(out) if processes.rank() == 0 else contextlib.nullcontext():
-        shared = {name: values[name] for name in ("seed", "batch_size", "steps", "negative_prompt")}
-        protocol = Protocol(data, survey(data, values["samples"]), weights=weights, **shared)
+    with contextlib.ExitStack() as held:
+        if processes.rank() == 0:
+            held.enter_context(lock_folder(out))
+            refuse_foreign(out, REPORT_FILES)
+        selection = select(Source(data, values["encoding"], exclude=(out,)), values["samples"])
         metrics = load_metrics(names, weights, device)
-        comparison = Comparison(load_backbone(model, build(ModelOptions, values)), metrics, protocol, out)
-        if rows := comparison.run(schedules):
-            facts = {"model": model, "resolution": comparison.backbone.size} | dataclasses.asdict(protocol)
-            write_report(rows, rows[0], comparison.shown_prompts(), facts, out)
-            click.echo(f"{markdown(rows, rows[0])}The tables and pictures are in {out}.")
+        evaluation = Evaluation(load_backbone(model, build(ModelOptions, values)), metrics, protocol, out)
+        if rows := evaluation.run(selection, schedules):
+            prompts = evaluation.prompts
+            if len(prompts) < values["samples"]:
+                remarks.append(f"The data gave {len(prompts)} distinct images, and so as many samples.")
+            facts = {"model": model, "resolution": evaluation.backbone.size, "data": data, "samples": len(prompts)}
+            facts |= dataclasses.asdict(protocol) | {"weights": weights, "remarks": remarks}
+            write_report(rows, rows[0], prompts[: len(rows[0].shown)], facts, out)
+            click.echo(f"{markdown(rows, rows[0], remarks)}The tables and pictures are in {out}.")

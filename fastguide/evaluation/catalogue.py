@@ -10,15 +10,16 @@ from fastguide.runtime.declared import Checked, setting
 class Entry(NamedTuple):
     extra: str
     frechet: bool = False  # a distance to real images, where lower is better; the others are means of scores
+    captions: bool = False  # whether it reads them
 
 
 METRICS = {
     "fid": Entry("fid", frechet=True),
     "dinov2": Entry("transformers", frechet=True),
-    "clip": Entry("clip"),
+    "clip": Entry("clip", captions=True),
     "aesthetic": Entry("clip"),
-    "hpsv2": Entry("clip"),
-    "pickscore": Entry("transformers"),
+    "hpsv2": Entry("clip", captions=True),
+    "pickscore": Entry("transformers", captions=True),
 }
 
 
@@ -42,4 +43,4 @@ def parse_metrics(text: str) -> list[str]:
 
 
 def extras_of(names: list[str]) -> list[str]:
-    return ["data", "statistics", *(METRICS[name].extra for name in names)]
+    return ["data", "score", *(METRICS[name].extra for name in names)]

@@ -1,10 +1,12 @@
 """Streaming estimates with 95% confidence intervals, and paired differences between them.
 
-Each estimate carries its jackknife: its value with each of a few groups of samples left out. Samples go to groups by
-their position, so two schedules run on the same prompts and seeds leave out the same ones, and subtract pair by pair.
+Each estimate carries its jackknife: its value with each of a few groups of samples left out. A sample's group follows
+from the number of its image. So copies of an image are left out together, and two schedules run on the same prompts and
+seeds leave out the same samples, and subtract pair by pair.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,22 +41,24 @@ class Sums:
         self.count = 0
         self.parts: list[Tensor] = []  # counts, sums, and for features the sums of outer products
 
-    def add(self, values: Tensor) -> None:
+    def add(self, values: Tensor, numbers: Sequence[int] | None = None) -> None:
+        """`numbers` are those of the samples' images. By default each sample is the next image."""
         values = values.cpu().double()
         if not values.isfinite().all():
             raise FloatingPointError("a metric returned NaN or infinity")
         groups = SCORE_GROUPS if values.ndim == 1 else FEATURE_GROUPS
         if not self.parts:
             self.parts = [values.new_zeros(groups, *values.shape[1:] * order) for order in range(values.ndim + 1)]
-        group = (self.count + torch.arange(len(values))) % groups
+        group = torch.tensor(range(self.count, self.count + len(values)) if numbers is None else numbers) % groups
         self.count += len(values)
         self.parts[0] += group.bincount(minlength=groups)
         self.parts[1].index_add_(0, group, values)
         for index in group.unique().tolist() if values.ndim == 2 else ():
             self.parts[2][index].addmm_(values[group == index].T, values[group == index])
 
-    def groups(self) -> int:
-        return min(self.count, len(self.parts[0]))
+    def groups(self) -> list[int]:
+        """Those that hold a sample."""
+        return self.parts[0].nonzero()[:, 0].tolist()
 
     def without(self, group: int | None) -> list[Tensor]:
         return [part.sum(0) - (0 if group is None else part[group]) for part in self.parts]
@@ -65,13 +69,15 @@ class Sums:
 
 
 def mean_estimate(sums: Sums) -> Estimate:
-    values = torch.stack([total / count for count, total in map(sums.without, [None, *range(sums.groups())])])
+    values = torch.stack([total / count for count, total in map(sums.without, [None, *sums.groups()])])
     return Estimate(float(values[0]), values[1:])
 
 
 def frechet_estimate(ours: Sums, real: Sums) -> Estimate:
     if min(ours.count, real.count) < 3:
         raise ValueError("a Frechet distance needs at least 3 images on each side, and thousands to mean much")
-    groups = [None, *range(min(ours.groups(), real.groups()))]
+    groups = [None, *sorted({*ours.groups(), *real.groups()})]
+    if any(side.without(group)[0] < 2 for side in (ours, real) for group in groups):  # nearly all are one image
+        groups = [None]
     values = torch.stack([frechet_distance(ours.moments(group), real.moments(group)) for group in groups])
     return Estimate(float(values[0]), values[1:])

@@ -18,47 +18,54 @@ Measure = Callable[[Sequence[Image], Sequence[str]], Tensor]
 
 class Metric(NamedTuple):
     measure: Measure  # [B] scores, or [B, D] features
-    frechet: bool
+    frechet: bool = False
+    models: tuple[Any, ...] = ()  # all that decides the result, for `fingerprint`
 
 
-def _cosine(name: str, device: torch.device, **preprocessing: object) -> Measure:
+def _cosine(name: str, device: torch.device, **preprocessing: object) -> Metric:
     from fastguide.pretrained.clip import Clip
 
     clip = Clip(name, device, **preprocessing)
-    return lambda images, captions: (clip.embed_images(images) * clip.embed_captions(captions)).sum(1)
+
+    def measure(images: Sequence[Image], captions: Sequence[str]) -> Tensor:
+        return (clip.embed_images(images) * clip.embed_captions(captions)).sum(1)
+
+    return Metric(measure, models=clip.identity())
 
 
-def clip(weights: Mapping[str, str], device: torch.device) -> Measure:
+def clip(weights: Mapping[str, str], device: torch.device) -> Metric:
     return _cosine(weights["clip"], device)
 
 
-def hpsv2(weights: Mapping[str, str], device: torch.device) -> Measure:
+def hpsv2(weights: Mapping[str, str], device: torch.device) -> Metric:
     """A fine-tuned CLIP that sees the whole picture: the longest side is resized, and the rest is padded with black."""
     architecture, _, source = weights["hpsv2"].partition(":")
     path = weights_file(source, "HPS_v2_compressed.pt", "--hpsv2")
     return _cosine(f"{architecture}:{path}", device, image_resize_mode="longest")
 
 
-def aesthetic(weights: Mapping[str, str], device: torch.device) -> Measure:
+def aesthetic(weights: Mapping[str, str], device: torch.device) -> Metric:
     """LAION's predictor: five linear layers, with nothing between them, on a unit CLIP embedding."""
     from fastguide.pretrained.clip import Clip
 
     path = weights_file(weights["aesthetic"], "sac+logos+ava1-l14-linearMSE.pth", "--aesthetic")
     with loading(str(path)):
         head = torch.load(path, device, weights_only=True)
-        layers = [(head[f"layers.{i}.weight"], head[f"layers.{i}.bias"]) for i in (0, 2, 4, 6, 7)]
+        layers = nn.ModuleList(
+            nn.ParameterList([head[f"layers.{i}.weight"], head[f"layers.{i}.bias"]]) for i in (0, 2, 4, 6, 7)
+        )
     encoder = Clip(weights["aesthetic_clip"], device)
 
     def measure(images: Sequence[Image], captions: Sequence[str]) -> Tensor:
         h = encoder.embed_images(images)
-        for layer in layers:
-            h = F.linear(h, *layer)
+        for weight, bias in layers:  # type: ignore[misc]
+            h = F.linear(h, weight, bias)
         return h[:, 0]
 
-    return measure
+    return Metric(measure, models=(layers, *encoder.identity()))
 
 
-def pickscore(weights: Mapping[str, str], device: torch.device) -> Measure:
+def pickscore(weights: Mapping[str, str], device: torch.device) -> Metric:
     """The cosine, without the model's logit scale."""
     from transformers import AutoProcessor, CLIPModel
 
@@ -74,7 +81,7 @@ def pickscore(weights: Mapping[str, str], device: torch.device) -> Measure:
         output = model(**inputs.to(device))
         return (output.image_embeds * output.text_embeds).sum(1)
 
-    return measure
+    return Metric(measure, models=(model, processor.tokenizer, processor.image_processor))
 
 
 def _frozen(kind: Any, source: str, device: torch.device) -> nn.Module:
@@ -84,7 +91,7 @@ def _frozen(kind: Any, source: str, device: torch.device) -> nn.Module:
     return model.to(device)
 
 
-def dinov2(weights: Mapping[str, str], device: torch.device) -> Measure:
+def dinov2(weights: Mapping[str, str], device: torch.device) -> Metric:
     from transformers import AutoImageProcessor, Dinov2Model
 
     with loading(weights["dinov2"]):
@@ -92,10 +99,14 @@ def dinov2(weights: Mapping[str, str], device: torch.device) -> Measure:
             _frozen(Dinov2Model, weights["dinov2"], device),
             AutoImageProcessor.from_pretrained(weights["dinov2"]),
         )
-    return lambda images, _: model(**processor(list(images), return_tensors="pt").to(device)).pooler_output
+
+    def measure(images: Sequence[Image], captions: Sequence[str]) -> Tensor:
+        return model(**processor(list(images), return_tensors="pt").to(device)).pooler_output
+
+    return Metric(measure, models=(model, processor))
 
 
-def fid(weights: Mapping[str, str], device: torch.device) -> Measure:
+def fid(weights: Mapping[str, str], device: torch.device) -> Metric:
     """Inception's pooled features, with the resizing of the original TensorFlow code."""
     from torchmetrics.image.fid import NoTrainInceptionV3
 
@@ -115,11 +126,12 @@ def fid(weights: Mapping[str, str], device: torch.device) -> Measure:
             [model(as_bytes(group).to(device)) for group in ([images] if same else [[one] for one in images])]
         )
 
-    return measure
+    return Metric(measure, models=(model,))
 
 
 LOADERS = {loader.__name__: loader for loader in (fid, dinov2, clip, aesthetic, hpsv2, pickscore)}
 
 
 def load_metrics(names: Sequence[str], weights: Mapping[str, str], device: torch.device) -> dict[str, Metric]:
-    return {name: Metric(torch.no_grad()(LOADERS[name](weights, device)), METRICS[name].frechet) for name in names}
+    loaded = {name: LOADERS[name](weights, device) for name in names}
+    return {name: Metric(torch.no_grad()(m.measure), METRICS[name].frechet, m.models) for name, m in loaded.items()}

@@ -39,6 +39,9 @@ def plot_omega(times: Sequence[float], curves: Mapping[str, Tensor], path: Path)
         mean, spread = weights.float().mean(1).cpu(), weights.float().std(1, correction=0).cpu()
         lines += axes.plot(times, mean, marker=".")
         axes.fill_between(times, mean - spread, mean + spread, alpha=0.15, color=lines[-1].get_color())
+    # Left alone, the axis would stretch a flat curve's rounding errors over its whole height.
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, -0.05), max(1.05 * high, 1))
     axes.set(xlabel="time s (0 is noise, 1 is data)", ylabel="guidance weight omega")
     _legend(figure, lines, list(curves))
     save(figure, path)
@@ -58,9 +61,12 @@ def plot_grid(rows: Mapping[str, Sequence[Tensor] | Tensor], columns: Sequence[s
 
 
 def plot_trade_off(
-    panels: Mapping[str, Mapping[str, Sequence[tuple[float, float]]]], x: str, y: str, path: Path, log: bool = False
+    panels: Mapping[str, Mapping[str, Sequence[tuple[float, ...]]]], x: str, y: str, path: Path, log: bool = False
 ) -> None:
-    """Alignment against distance: a panel for each title, and in it a line of points for each name."""
+    """Alignment against distance: a panel for each title, and in it a line of points for each name.
+
+    A point is (x, y), or (x, y, x margin, y margin) to have error bars.
+    """
     columns, rows = min(len(panels), 3), math.ceil(len(panels) / 3)
     figure = Figure((3 + 4 * columns, 4 * rows), layout="constrained")
     lines: dict[str, Any] = {}
@@ -69,7 +75,8 @@ def plot_trade_off(
         for name, points in curves.items():
             index = list(lines).index(name) if name in lines else len(lines)
             color, marker = f"C{index % 10}", "osD^v<>"[index // 10 % 7]
-            (lines[name],) = axes.plot(*zip(*points, strict=True), color=color, marker=marker, markersize=4)
+            values = dict(zip(("x", "y", "xerr", "yerr"), zip(*points, strict=True), strict=False))
+            lines[name] = axes.errorbar(**values, color=color, marker=marker, markersize=4, elinewidth=0.8, capsize=2)
         axes.set(xlabel=x, ylabel=y, yscale="log" if log else "linear", title=title)
     _legend(figure, list(lines.values()), list(lines))
     save(figure, path)

@@ -1,22 +1,27 @@
 """Scoring a stream of captioned images."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
-from PIL.Image import Image
 from tqdm.auto import tqdm
 
-from fastguide.data.sources import in_batches, read_images
+from fastguide.data.selection import Pick, Selection
 from fastguide.evaluation.estimates import Estimate, Sums, frechet_estimate, mean_estimate
 from fastguide.evaluation.metrics import Metric
 
 
-def accumulate(pairs: Iterable[tuple[Image, str]], metrics: Mapping[str, Metric], batch_size: int) -> dict[str, Sums]:
-    sums = {name: Sums() for name in metrics}
-    for batch in in_batches(pairs, batch_size) if metrics else ():
-        images, captions = zip(*batch, strict=True)
-        for name, metric in metrics.items():
-            sums[name].add(metric.measure(images, captions))
+def number_images(picks: Iterable[Pick]) -> dict[bytes, int]:
+    """The distinct images' numbers, by which they are resampled."""
+    return {digest: number for number, digest in enumerate(sorted({pick.digest for pick in picks}))}
+
+
+def accumulate(data: Selection, metrics: Mapping[str, Metric], batch_size: int, title: str) -> dict[str, Sums]:
+    sums, numbers = {name: Sums() for name in metrics}, number_images(data.picks)
+    with tqdm(desc=title, total=len(data), mininterval=1) as progress:
+        for batch in data.batches(batch_size):
+            for name, metric in metrics.items():
+                values = metric.measure(list(batch.values()), [pick.caption for pick in batch])
+                sums[name].add(values, [numbers[pick.digest] for pick in batch])
+            progress.update(len(batch))
     return sums
 
 
@@ -32,7 +37,7 @@ def estimates(sums: Mapping[str, Sums], real: Mapping[str, Sums]) -> dict[str, E
 
 
 def score(
-    data: Path, count: int, reference: Path | None, metrics: Mapping[str, Metric], batch_size: int
+    data: Selection, reference: Selection | None, metrics: Mapping[str, Metric], batch_size: int
 ) -> dict[str, Estimate]:
-    real = accumulate(read_images(reference), distances_only(metrics), batch_size) if reference else {}
-    return estimates(accumulate(tqdm(read_images(data), "scoring", count, mininterval=1), metrics, batch_size), real)
+    real = accumulate(reference, distances_only(metrics), batch_size, "real images") if reference else {}
+    return estimates(accumulate(data, metrics, batch_size, "scoring"), real)

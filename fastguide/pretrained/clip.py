@@ -39,6 +39,11 @@ class Clip:
         self.tokenizer = open_clip.get_tokenizer(architecture)
         self.known: dict[str, Tensor] = {}
 
+    def identity(self) -> tuple[Any, ...]:
+        """All that decides the embeddings, for `fingerprint`."""
+        heads = [layer.num_heads for layer in self.model.modules() if hasattr(layer, "num_heads")]  # in no repr
+        return self.model, heads, open_clip.get_model_preprocess_cfg(self.model)
+
     def _encode_text(self, tokens: Tensor) -> Tensor:
         """Under a causal mask nothing after the end token matters, so most of the 77 positions can be left out."""
         model = self.model

@@ -1,34 +1,36 @@
 """Several schedules on the same prompts and seeds.
 
-Each batch's scores go to a file named by a hash of all that decides them. So a rerun resumes, processes share the work
-by taking batches in turn, and a changed setting can never pick up another's results.
+Processes share the work by taking batches in turn, and none ever waits for another: the first, when it has done its own
+share, does whatever is still missing, and then reads all the scores.
 """
 
 import dataclasses
-import itertools
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from fastguide.data.images import as_bytes, square
-from fastguide.data.sources import in_batches, read_images
+from fastguide.data.selection import Pick, Selection
 from fastguide.evaluation.estimates import Estimate, Sums
 from fastguide.evaluation.metrics import Metric
-from fastguide.evaluation.scoring import distances_only, estimates
+from fastguide.evaluation.parts import Parts
+from fastguide.evaluation.scoring import distances_only, estimates, number_images
 from fastguide.pipelines.identity import check_backbone
 from fastguide.runtime import processes
-from fastguide.runtime.files import write_atomically
 from fastguide.runtime.fingerprints import fingerprint
 from fastguide.schedules import Schedule
 from fastguide.workflows.backbone import Backbone
 from fastguide.workflows.generation import generate
+from fastguide.workflows.options import PAPER_NEGATIVE
 from fastguide.workflows.prompt_memory import PromptMemory, remember_prompts
+
+log = logging.getLogger(__name__)
 
 SHOWN_IMAGES = 8
 SHOWN_SIDE = 256
@@ -46,105 +48,119 @@ class Row(NamedTuple):
 class Protocol:
     """All that the schedules share."""
 
-    data: Path
-    samples: int
     seed: int
     batch_size: int
     steps: int | None
     negative_prompt: str
-    weights: Mapping[str, str]  # of the metrics
 
 
-class Comparison:
+def shared_negative(schedules: Mapping[str, Schedule], given: str | None) -> tuple[str, list[str]]:
+    """The negative prompt for all schedules, and a remark for each one that was trained under another."""
+    own = {name: text for name, each in schedules.items() if (text := each.provenance.negative_prompt) is not None}
+    if given is None and len(set(own.values())) > 1:
+        raise ValueError(
+            f"the schedules were trained under different negative prompts ({own}), and a comparison uses one: "
+            "compare them in separate runs, or choose it with --negative-prompt"
+        )
+    negative = next(iter(own.values()), PAPER_NEGATIVE) if given is None else given
+    remarks = [
+        f"{name} was trained under the negative prompt {text!r}, and is run under {negative!r}."
+        for name, text in own.items()
+        if text != negative
+    ]
+    for remark in remarks:
+        log.warning("%s", remark)
+    return negative, remarks
+
+
+def _mine(number: int) -> bool:
+    return number % processes.count() == processes.rank()
+
+
+def _progress(items: Iterable[Any], title: str, total: int | None = None) -> Iterable[Any]:
+    return tqdm(items, title, total, unit="batch", disable=processes.rank() > 0)
+
+
+class Evaluation:
     def __init__(self, backbone: Backbone, metrics: Mapping[str, Metric], protocol: Protocol, out: Path) -> None:
-        self.backbone, self.metrics, self.protocol, self.parts = backbone, metrics, protocol, out / "parts"
-        models = backbone.components("").values()
-        local = [
-            (p.stat().st_size, p.stat().st_mtime_ns)
-            for w in protocol.weights.values()
-            if w and (p := Path(w.rpartition(":")[2])).exists()
-        ]
-        self.key = fingerprint(*models, backbone.size, backbone.text_length, sorted(metrics), protocol.weights, local)
-        self.prompts: list[list[str]] = []
+        self.backbone, self.metrics, self.protocol, self.parts = backbone, metrics, protocol, Parts(out / "parts")
+        judges = [(name, fingerprint(*metric.models)) for name, metric in sorted(metrics.items())]
+        self.key = fingerprint(*backbone.components("").values(), backbone.size, backbone.text_length, judges)
+        self.prompts: list[str] = []
 
-    def _mine(self, number: int, path: Path) -> bool:
-        return number % processes.count() == processes.rank() and not path.exists()
+    def _measure_real(self, data: Selection, everything: bool = False) -> dict[str, list[Pick]]:
+        """Measures the real images, cropped and resized as the samples are. Returns the images of each part."""
+        parts, size = {}, self.protocol.batch_size
+        batches = _progress(data.batches(size, self.backbone.size), "real images", -(-len(data) // size))
+        for number, batch in enumerate(batches):
+            parts[key := fingerprint(self.key, [pick.digest for pick in batch])] = list(batch)
+            if (everything or _mine(number)) and key not in self.parts:
+                images, captions = list(batch.values()), [pick.caption for pick in batch]
+                distances = distances_only(self.metrics)
+                self.parts[key] = {name: metric.measure(images, captions) for name, metric in distances.items()}
+        return parts
 
-    def _save(self, path: Path, tensors: dict[str, Tensor]) -> None:
-        write_atomically(
-            path, safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()})
-        )
+    def _batch(self, first: int) -> tuple[list[str], range]:
+        """The prompts and seeds of the batch that starts at sample `first`."""
+        prompts, seed = self.prompts[first : first + self.protocol.batch_size], self.protocol.seed + first
+        return prompts, range(seed, seed + len(prompts))
 
-    def _measure_real(self) -> list[Path]:
-        """Reads the prompts, and measures the real images, cropped and resized as the samples are."""
-        paths, protocol = [], self.protocol
-        pairs = (
-            (square(image, self.backbone.size), text) for image, text in read_images(protocol.data, protocol.samples)
-        )
-        for number, batch in enumerate(
-            in_batches(tqdm(pairs, "real images", protocol.samples, disable=processes.rank() > 0), protocol.batch_size)
-        ):
-            images, captions = zip(*batch, strict=True)
-            self.prompts.append(list(captions))
-            paths.append(self.parts / f"{fingerprint(self.key, *(image.tobytes() for image in images))}.safetensors")
-            if self._mine(number, paths[-1]):
-                self._save(
-                    paths[-1], {name: m.measure(images, captions) for name, m in distances_only(self.metrics).items()}
-                )
-        return paths
-
-    def _sample(self, schedule: Schedule, number: int, memory: PromptMemory) -> dict[str, Tensor]:
+    def _sample(self, schedule: Schedule, first: int, memory: PromptMemory) -> dict[str, Tensor]:
         """The scores and the cost of one batch."""
-        protocol, prompts = self.protocol, self.prompts[number]
-        first = protocol.seed + number * protocol.batch_size
+        protocol, (prompts, seeds) = self.protocol, self._batch(first)
         options: dict[str, Any] = {"num_inference_steps": protocol.steps, "negative_prompt": protocol.negative_prompt}
-        images, report = generate(self.backbone, schedule, prompts, range(first, first + len(prompts)), **options)
+        images, report = generate(self.backbone, schedule, prompts, seeds, **options)
         tensors = {"cost": torch.tensor([len(prompts), report.rows, time.perf_counter() - memory.finished])}
         tensors |= {name: metric.measure(images, prompts) for name, metric in self.metrics.items()}
-        if number * protocol.batch_size < SHOWN_IMAGES:
+        if first < SHOWN_IMAGES:
             tensors["shown"] = as_bytes(square(image, min(image.width, SHOWN_SIDE)) for image in images[:SHOWN_IMAGES])
         return tensors
 
-    def _measure(self, schedules: Mapping[str, Schedule]) -> dict[str, list[Path]]:
-        """A batch goes through all schedules in turn, so that its prompts are encoded once."""
+    def _measure(self, schedules: Mapping[str, Schedule]) -> dict[str, list[str]]:
+        """A batch goes through all schedules in turn, so that its prompts are encoded once. Returns their parts."""
         protocol, memory = self.protocol, remember_prompts(self.backbone.pipe.to(self.backbone.device))
-        shared = self.key, protocol.steps, protocol.negative_prompt
-        keys = {name: fingerprint(*shared, each, each.kind, each.arguments()) for name, each in schedules.items()}
-        paths: dict[str, list[Path]] = {name: [] for name in schedules}
-        for number, prompts in enumerate(tqdm(self.prompts, "sampling", unit="batch", disable=processes.rank() > 0)):
+        firsts, keys = range(0, len(self.prompts), protocol.batch_size), {}
+        for name, each in schedules.items():
+            key = fingerprint(self.key, protocol.steps, protocol.negative_prompt, each, each.kind, each.arguments())
+            keys[name] = [fingerprint(key, self._batch(first), first < SHOWN_IMAGES) for first in firsts]
+        numbers = [number for number in range(len(firsts)) if _mine(number)]
+        if processes.rank() == 0:  # from the end, so that it repeats at most one batch of each other process
+            numbers += [number for number in reversed(range(len(firsts))) if not _mine(number)]
+        for number in _progress(numbers, "sampling"):
             for name, schedule in schedules.items():
-                key = fingerprint(keys[name], prompts, protocol.seed + number * protocol.batch_size)
-                paths[name].append(self.parts / f"{key}.safetensors")
-                if self._mine(number, paths[name][-1]):
-                    self._save(paths[name][-1], self._sample(schedule, number, memory))
-        return paths
+                if keys[name][number] not in self.parts:
+                    self.parts[keys[name][number]] = self._sample(schedule, firsts[number], memory)
+        return keys
 
-    def _read(self, paths: list[Path], names: Mapping[str, Metric]) -> tuple[dict[str, Sums], Tensor, list[Tensor]]:
-        sums, cost, shown = {name: Sums() for name in names}, torch.zeros(3, dtype=torch.float64), []
-        for path in paths:
-            tensors = safetensors.torch.load(path.read_bytes())
-            for name in names:
-                sums[name].add(tensors[name])
-            cost += tensors.get("cost", 0)
+    def _real_sums(self, data: Selection, parts: dict[str, list[Pick]]) -> dict[str, Sums]:
+        if not all(key in self.parts for key in parts):
+            self._measure_real(data, everything=True)
+        sums = {name: Sums() for name in distances_only(self.metrics)}
+        numbers = number_images(pick for picks in parts.values() for pick in picks)
+        for key, picks in parts.items():
+            for name, values in self.parts[key].items():
+                sums[name].add(values, [numbers[pick.digest] for pick in picks])
+        return sums
+
+    def _row(self, name: str, keys: list[str], real: dict[str, Sums]) -> Row:
+        sums, cost, shown = {metric: Sums() for metric in self.metrics}, torch.zeros(3, dtype=torch.float64), []
+        for key in keys:
+            tensors = self.parts[key]
+            for metric in sums:
+                sums[metric].add(tensors[metric])
+            cost += tensors["cost"]
             shown += list(tensors.get("shown", ()))
-        return sums, cost, shown[:SHOWN_IMAGES]
+        count, passes, seconds = cost.tolist()
+        return Row(name, estimates(sums, real), passes / count, seconds / count, torch.stack(shown[:SHOWN_IMAGES]))
 
-    def run(self, schedules: Mapping[str, Schedule]) -> list[Row]:
+    def run(self, data: Selection, schedules: Mapping[str, Schedule]) -> list[Row]:
         """The rows, in the first process. The others get none."""
         for schedule in schedules.values():
             check_backbone(schedule, self.backbone.pipe)
-        real_paths = self._measure_real()
-        paths = self._measure(schedules)
-        processes.gather(None)
+        real_parts = self._measure_real(data)
+        self.prompts = [pick.caption for pick in sorted(pick for picks in real_parts.values() for pick in picks)]
+        keys = self._measure(schedules)
         if processes.rank() > 0:
             return []
-        real, rows = self._read(real_paths, distances_only(self.metrics))[0], []
-        for name, parts in paths.items():
-            sums, (count, passes, seconds), shown = self._read(parts, self.metrics)
-            rows.append(
-                Row(name, estimates(sums, real), float(passes / count), float(seconds / count), torch.stack(shown))
-            )
-        return rows
-
-    def shown_prompts(self) -> list[str]:
-        return list(itertools.islice(itertools.chain.from_iterable(self.prompts), SHOWN_IMAGES))
+        real = self._real_sums(data, real_parts)
+        return [self._row(name, keys[name], real) for name in schedules]

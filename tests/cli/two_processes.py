@@ -11,7 +11,7 @@ import torch
 
 from fastguide.cli import main
 from fastguide.data.images import as_bytes
-from fastguide.evaluation.metrics import LOADERS
+from fastguide.evaluation.metrics import LOADERS, Metric
 from fastguide.training.trainer import Trainer
 
 MEASURED = []
@@ -22,7 +22,7 @@ def colours(images, captions):
     return as_bytes(images).mean((2, 3), dtype=torch.float32) / 255
 
 
-STAND_INS = {"dinov2": lambda *_: colours, "clip": lambda *_: lambda *batch: colours(*batch)[:, 0]}
+STAND_INS = {"dinov2": lambda *_: Metric(colours), "clip": lambda *_: Metric(lambda *batch: colours(*batch)[:, 0])}
 
 
 def launch(folder, *arguments):
