@@ -50,8 +50,9 @@ class Sample(NamedTuple):
         with self.open() as file:
             return file.read()
 
-    def digest(self) -> bytes:
-        return hashlib.sha256(self.read()).digest()[:16]
+
+def digest_of(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
 
 
 def refuse_size(name: Any, size: int) -> None:

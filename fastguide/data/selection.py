@@ -15,7 +15,7 @@ from typing import NamedTuple
 from PIL.Image import Image
 
 from fastguide.data import images
-from fastguide.data.samples import Sample, Source
+from fastguide.data.samples import Sample, Source, digest_of
 from fastguide.data.sources import empty, read_samples
 
 # A batch ends at this many pixels: 32 images of 1024x1024, or 2 from a phone. Pillow takes 4 bytes for each.
@@ -45,27 +45,35 @@ class Selection:
     def _undecoded(self, size: int) -> Iterator[list[tuple[Pick, Sample]]]:
         wanted, pixels = {pick.position: pick for pick in self.picks}, 0
         batch: list[tuple[Pick, Sample]] = []
-        for position, sample in zip(range(max(wanted) + 1), read_samples(self.source), strict=False):
-            if pick := wanted.get(position):
+        for position, sample in zip(range(max(wanted, default=-1) + 1), read_samples(self.source), strict=False):
+            if pick := wanted.pop(position, None):
                 if batch and (len(batch) == size or pixels + pick.pixels > BATCH_PIXELS):
                     yield batch
                     batch, pixels = [], 0
                 batch.append((pick, sample))
                 pixels += pick.pixels
-        yield batch
+        if wanted:
+            raise ValueError(f"{self.source} changed while it was being read: run again")
+        if batch:
+            yield batch
 
-    def batches(self, size: int, side: int | None = None) -> Iterator[dict[Pick, Image]]:
-        """The images that decode, in the data's own order, at most `size` at a time. `side` crops and resizes them."""
+    def batches(self, size: int, side: int | None = None, whole: bool = True) -> Iterator[dict[Pick, Image]]:
+        """The images that decode, in the data's own order, at most `size` at a time. `side` crops and resizes them.
 
-        def decode(sample: Sample) -> Image | images.Broken:
-            image = images.try_rgb(sample.name, sample.read(), side)
+        If this is the `whole` of what is used, the broken images are counted at the end.
+        """
+
+        def decode(pick: Pick, sample: Sample) -> Image | images.Broken:
+            if digest_of(content := sample.read()) != pick.digest:
+                raise ValueError(f"{self.source} changed while it was being read, at {sample.name}: run again")
+            image = images.try_rgb(sample.name, content, side)
             return image if side is None or isinstance(image, images.Broken) else images.square(image, side)
 
         usable = 0
         with ThreadPoolExecutor(4) as pool:
             for batch in self._undecoded(size):
                 decoded = {}
-                for (pick, _), image in zip(batch, pool.map(decode, [sample for _, sample in batch]), strict=True):
+                for (pick, _), image in zip(batch, pool.map(decode, *zip(*batch, strict=True)), strict=True):
                     if isinstance(image, images.Broken):
                         self.broken.add(image)
                     else:
@@ -73,15 +81,17 @@ class Selection:
                 usable += len(decoded)
                 if decoded:
                     yield decoded
-        self.broken.finish(usable)
+        if whole:
+            self.broken.finish(usable)
 
 
-def _candidates(source: Source, broken: images.BrokenCount) -> Iterator[tuple[str, Pick]]:
+def candidates(source: Source, broken: images.BrokenCount) -> Iterator[tuple[str, Pick]]:
+    """Every sample whose image has a sound header, and that image's name."""
     name, digest, pixels = None, b"", 0
     for position, sample in enumerate(read_samples(source)):
         if sample.name != name:
             name, content = sample.name, sample.read()
-            digest, header = hashlib.sha256(content).digest()[:16], images.count_pixels(name, io.BytesIO(content))
+            digest, header = digest_of(content), images.count_pixels(name, io.BytesIO(content))
             if isinstance(header, images.Broken):
                 broken.add(header)
             pixels = header if isinstance(header, int) else 0
@@ -96,7 +106,7 @@ def select(source: Source, limit: int | None = None, copies: bool = False) -> Se
     """
     broken = images.BrokenCount()
     picks: dict[str | bytes, Pick] = {}
-    for name, pick in _candidates(source, broken):
+    for name, pick in candidates(source, broken):
         key = name if copies else pick.digest
         if key not in picks or pick.lot() < picks[key].lot():
             picks[key] = pick

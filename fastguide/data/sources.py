@@ -10,7 +10,7 @@ from fastguide.data.archives import TAR_SUFFIXES, tar_samples
 from fastguide.data.images import count_pixels
 from fastguide.data.listings import holds_images, json_samples, table_samples
 from fastguide.data.pairs import paired_samples
-from fastguide.data.samples import Sample, Source, require_file
+from fastguide.data.samples import Sample, Source, digest_of, require_file
 from fastguide.data.tables import READERS
 from fastguide.runtime.outputs import is_output
 
@@ -74,10 +74,10 @@ def read_samples(data: Source | Path) -> Iterator[Sample]:
         raise FileNotFoundError(f"{source} does not exist")
     parts = list(_folder(source.path, source, set())) if source.path.is_dir() else [_file(source.path, source)]
     loose = [part for part in parts if not part.packed] if any(part.packed for part in parts) else []
-    extracted = {(sample.digest(), sample.caption) for part in loose for sample in part.read()}
+    extracted = {(digest_of(sample.read()), sample.caption) for part in loose for sample in part.read()}
     for part in parts:
         for sample in part.read():
-            if not (part.packed and extracted and (sample.digest(), sample.caption) in extracted):
+            if not (part.packed and extracted and (digest_of(sample.read()), sample.caption) in extracted):
                 yield sample
 
 

@@ -57,3 +57,11 @@ def test_a_batch_of_large_photos_is_short(tmp_path, monkeypatch):
     monkeypatch.setattr("fastguide.data.selection.BATCH_PIXELS", 40)
     write(tmp_path, {f"{i}.png": image for i, image in enumerate(IMAGES[:5])})
     assert [len(batch) for batch in select(Source(tmp_path, captioned=False)).batches(32)] == [2, 2, 1]
+
+
+@pytest.mark.parametrize("change", [lambda path: path.write_bytes(BLUE), lambda path: path.unlink()])
+def test_data_that_changes_between_the_passes_is_refused(change, tmp_path):
+    selection = select(Source(write(tmp_path, {"a.png": RED, "b.png": GREEN}), captioned=False))
+    change(tmp_path / "b.png")
+    with pytest.raises(ValueError, match="changed while it was being read"):
+        list(selection.batches(8))
