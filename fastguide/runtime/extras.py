@@ -6,6 +6,7 @@ import importlib.util
 EXTRAS = {
     "demo": ("scikit-learn", "matplotlib"),
     "hub": ("huggingface_hub",),
+    "distributed": ("accelerate",),
     "lora": ("peft",),
     "data": ("pillow", "pyarrow", "beautifulsoup4"),
     "clip": ("open_clip_torch",),
