@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fastguide_kernels.twin.network import fourier
+from fastguide_kernels.reference.network import fourier
 
 
 def plain(x, cond, uncond, omega, sigma, sigma_next):

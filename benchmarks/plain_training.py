@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fastguide.schedules.convnet import ConvNet
-from fastguide_kernels.twin.network import fourier
+from fastguide_kernels.reference.network import fourier
 
 
 def dense(inputs, outputs, *after):

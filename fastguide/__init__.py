@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that `fastguide --help` does not wait for torch.
 _HOMES = {
-    "step.calls": ("guided_euler_step", "geometric_stats"),
+    "step.calls": ("guided_euler_step", "geometric_stats", "combine"),
     "step.rules": ("Rescale", "ZeroStar", "APG"),
     "schedules": ("Schedule", "Constant", "Interval", "ClampLinear", "LearnedSchedule", "load_schedule"),
     "schedules.fixed": ("FixedSchedule",),
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fastguide.schedules import ClampLinear, Constant, Interval, LearnedSchedule, Schedule, load_schedule
     from fastguide.schedules.fixed import FixedSchedule
     from fastguide.schedules.network import BoundSchedule
-    from fastguide.step.calls import geometric_stats, guided_euler_step
+    from fastguide.step.calls import combine, geometric_stats, guided_euler_step
     from fastguide.step.rules import APG, Rescale, ZeroStar
     from fastguide.training.loop import TrainingDiverged, train
 

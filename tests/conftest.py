@@ -23,8 +23,10 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "cpu", "triton"])
 def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton")
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("these tests put their tensors on the GPU")
     return request.param

@@ -44,10 +44,10 @@ def test_imports_point_one_way():
     assert not any(re.search(r"(from|import) fastguide\b", p.read_text("utf-8")) for p in ROOT.glob("kernels/**/*.py"))
 
 
-def test_a_step_needs_neither_triton_nor_any_optional_package():
+def test_a_step_needs_neither_triton_nor_numba_nor_any_optional_package():
     code = """
 import sys
-sys.modules.update(dict.fromkeys(["triton", "diffusers", "matplotlib", "accelerate", "click", "PIL"]))
+sys.modules.update(dict.fromkeys(["triton", "numba", "diffusers", "matplotlib", "accelerate", "click", "PIL"]))
 import torch, fastguide as fg
 x = torch.ones(2, 3)
 assert fg.guided_euler_step(x, x, 0 * x, omega=fg.Constant(1), s=0, t=0.5).mean() == 2

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastguide_kernels.twin.algebra import add_scaled
+from fastguide_kernels.reference.algebra import add_scaled
 
 # A batch of conditions: a tensor, or a dict of tensors, with the batch first.
 Cond = Tensor | dict[str, Tensor]

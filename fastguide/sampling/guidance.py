@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fastguide.schedules import BoundSchedule, Constant, FixedSchedule, NetworkSchedule
-from fastguide.step import backends
 from fastguide.step.arguments import checked_weight
 from fastguide.step.calls import Weight, geometric_stats
+from fastguide.step.linear import Mix, linear_step
 from fastguide.step.rules import GuidanceRule
 
 Guidance = Tensor | FixedSchedule | BoundSchedule
@@ -59,10 +59,8 @@ def per_sample(weight: Tensor | float, x: Tensor) -> Tensor:
 def guided_velocity(
     x: Tensor, v_cond: Tensor, v_uncond: Tensor, weight: Tensor | float, rule: GuidanceRule | None
 ) -> Tensor:
-    """Eq. 6 in the dtype of `x`. It is the fused step from zero over a unit of time, and reads no `x`."""
-    zero, lowered = x.new_zeros(()).expand_as(v_cond), None if rule is None else rule.lower()
-    kernels = backends.uses_kernels("auto", zero)
-    return backends.step(zero, v_cond, v_uncond, weight, 0.0, 0.0, 1.0, False, lowered, False, None, kernels)[0]
+    """Eq. 6 in the dtype of `x`."""
+    return linear_step(x, v_cond, v_uncond, omega=weight, s=0, t=1, mix=Mix(0, 1), rule=rule)[0]
 
 
 def combine(cond: Tensor, uncond: Tensor, *, omega: Tensor | float, rule: GuidanceRule | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastguide.schedules.convnet import ConvNet
 from fastguide.schedules.network import NetworkSchedule, inverse_softplus
-from fastguide_kernels.operands import Scalar
+from fastguide_kernels.operands import Convention, Scalar
 
 MAX_SIDE = 4096
 MAX_CHANNELS = 16_384
@@ -42,10 +42,8 @@ class ConvSchedule(NetworkSchedule, kind="convolutional"):
         remaining, dt = stats[:, 3:].exp().unbind(1)
         return self(x, 1 - remaining, 1 - remaining + dt, condition)
 
-    def operand(self, x: Tensor, start: Scalar, end: Scalar, sigmas: bool, condition: Tensor) -> Tensor:
-        s, t = (
-            (x.new_zeros(len(x), dtype=torch.float32) + (1 - time if sigmas else time)).float() for time in (start, end)
-        )
+    def operand(self, x: Tensor, start: Scalar, end: Scalar, convention: Convention, condition: Tensor) -> Tensor:
+        s, t = ((x.new_zeros(len(x), dtype=torch.float32) + convention.time(time)).float() for time in (start, end))
         return self(x, s, t, condition)
 
     def head(self) -> Tensor:

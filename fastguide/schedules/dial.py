@@ -11,7 +11,7 @@ from torch import Tensor
 from fastguide.schedules.learned import LearnedSchedule
 from fastguide.schedules.network import NetworkSchedule
 from fastguide_kernels.operands import Architecture, Network
-from fastguide_kernels.twin import network
+from fastguide_kernels.reference import network
 
 KNOTS = 4
 

@@ -1,4 +1,4 @@
-"""The guidance network of appendix C as a schedule. Its layers are in `fastguide_kernels.twin.network`."""
+"""The guidance network of appendix C as a schedule. Its layers are in `fastguide_kernels.reference.network`."""
 
 import math
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fastguide.schedules.network import NetworkSchedule, inverse_softplus
-from fastguide_kernels.operands import Architecture, Network, Scalar
-from fastguide_kernels.twin import network
+from fastguide_kernels.operands import Architecture, Convention, Network, Scalar
+from fastguide_kernels.reference import network
 
 
 class LearnedSchedule(NetworkSchedule, kind="learned"):
@@ -44,7 +44,7 @@ class LearnedSchedule(NetworkSchedule, kind="learned"):
     def weight(self, x: Tensor, stats: Tensor, condition: Tensor) -> Tensor:
         return self(stats, condition, math.prod(x.shape[1:]))
 
-    def operand(self, x: Tensor, start: Scalar, end: Scalar, sigmas: bool, condition: Tensor) -> Network:
+    def operand(self, x: Tensor, start: Scalar, end: Scalar, convention: Convention, condition: Tensor) -> Network:
         weights = self.weights
         if not weights.device == condition.device == x.device:
             raise ValueError(

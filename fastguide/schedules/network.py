@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastguide.schedules.base import WEIGHTS_FILE, Provenance, Schedule
-from fastguide_kernels.operands import Network, Scalar
+from fastguide_kernels.operands import Convention, Network, Scalar
 
 MAX_EMBEDDING_DIM = 65_536
 
@@ -23,6 +23,8 @@ def inverse_softplus(omega: float) -> float:
 
 
 class NetworkSchedule(nn.Module, Schedule):
+    __repr__ = Schedule.__repr__  # and not the list of layers
+
     def __init__(self, embedding_dim: int) -> None:
         super().__init__()
         if type(embedding_dim) is not int or not 1 <= embedding_dim <= MAX_EMBEDDING_DIM:
@@ -52,7 +54,9 @@ class NetworkSchedule(nn.Module, Schedule):
         """[B] weights for the latents `x`, whose `geometric_stats` are `stats`."""
         raise NotImplementedError
 
-    def operand(self, x: Tensor, start: Scalar, end: Scalar, sigmas: bool, condition: Tensor) -> Network | Tensor:
+    def operand(
+        self, x: Tensor, start: Scalar, end: Scalar, convention: Convention, condition: Tensor
+    ) -> Network | Tensor:
         """What the back ends take as the weight of a step."""
         raise NotImplementedError
 
@@ -95,11 +99,11 @@ class BoundSchedule:
     schedule: NetworkSchedule
     condition: Tensor
 
-    def operand(self, x: Tensor, start: Scalar, end: Scalar, sigmas: bool) -> Network | Tensor:
+    def operand(self, x: Tensor, start: Scalar, end: Scalar, convention: Convention) -> Network | Tensor:
         prompts = self.condition.shape[0]
         if prompts != x.shape[0] and prompts != 1:
             raise ValueError(f"omega is bound to {prompts} prompts but x has {len(x)} samples: bind one for each")
-        return self.schedule.operand(x, start, end, sigmas, self.condition)
+        return self.schedule.operand(x, start, end, convention, self.condition)
 
     def weight(self, x: Tensor, stats: Tensor) -> Tensor:
         return self.schedule.weight(x, stats, self.condition)

@@ -6,14 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from fastguide_kernels.operands import Scalar
+from fastguide.step.tracing import is_traced
+from fastguide_kernels.operands import Convention, Scalar
 
 LATENT_DTYPES = frozenset((torch.float32, torch.bfloat16, torch.float16))
 
+# For each kind of prediction: its convention with the paper's times, and with sigmas.
+CONVENTIONS = {
+    "velocity": (Convention(), Convention(1.0, -1.0, gain=-1.0)),
+    "denoised": (Convention(lean=-1.0, pole=1.0), Convention(1.0, -1.0, lean=-1.0, pole=1.0)),
+}
 
-def check_latent(name: str, value: Any, x: Tensor) -> None:
+
+def check_latent(name: str, value: Any, x: Tensor, x_name: str = "x") -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in LATENT_DTYPES:
@@ -21,12 +27,13 @@ def check_latent(name: str, value: Any, x: Tensor) -> None:
     if value.ndim == 0:
         raise ValueError(f"{name} must be [B, ...], got a 0-d tensor: add a batch dimension")
     if value.shape != x.shape:
-        raise ValueError(f"{name} has shape {tuple(value.shape)} but x has {tuple(x.shape)}: they must be equal")
+        raise ValueError(f"{name} has shape {tuple(value.shape)} but {x_name} has {tuple(x.shape)}: they must be equal")
     if value.device != x.device:
-        raise ValueError(f"{name} is on {value.device} but x is on {x.device}: move them to one device")
+        raise ValueError(f"{name} is on {value.device} but {x_name} is on {x.device}: move them to one device")
 
 
-def check_latents(x: Tensor, v_cond: Tensor, v_uncond: Tensor) -> None:
+def check_latents(x: Tensor, v_cond: Tensor, v_uncond: Tensor | None) -> None:
+    v_uncond = v_cond if v_uncond is None else v_uncond
     if not (  # one expression for the usual case; the loop finds what is wrong
         type(x) is type(v_cond) is type(v_uncond) is Tensor
         and x.ndim
@@ -40,14 +47,17 @@ def check_latents(x: Tensor, v_cond: Tensor, v_uncond: Tensor) -> None:
             check_latent(name, value, x)
 
 
+def check_writable(name: str, value: Tensor, x: Tensor) -> None:
+    check_latent(name, value, x)
+    strides = value.stride()
+    if 0 in strides and any(stride == 0 and size > 1 for size, stride in zip(value.shape, strides, strict=True)):
+        raise ValueError(f"{name} is an expanded tensor, whose elements share memory: pass one that is not")
+
+
 def check_out(out: Tensor, x: Tensor) -> None:
-    check_latent("out", out, x)
+    check_writable("out", out, x)
     if out.dtype != x.dtype:
         raise TypeError(f"out is {out.dtype} but x is {x.dtype}: the result has the dtype of x")
-    if 0 in out.stride() and any(
-        stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)
-    ):
-        raise ValueError("out is an expanded tensor, whose elements share memory: pass one that is not, or no out")
 
 
 def _scalar(name: str, value: Any, x: Tensor) -> Scalar:
@@ -60,7 +70,7 @@ def _scalar(name: str, value: Any, x: Tensor) -> Scalar:
     if value.is_complex():
         raise TypeError(f"{name} must be real, got {value.dtype}")
     if value.is_cpu:
-        if not (value.ndim or value.requires_grad or is_compiling()):
+        if not (value.ndim or value.requires_grad or is_traced()):  # a number would drop a derivative
             return float(value)
     elif value.device != x.device:
         raise ValueError(f"{name} is on {value.device} but x is on {x.device}: move them to one device")
@@ -71,7 +81,7 @@ def _extremes(value: Scalar) -> tuple[float, ...]:
     """The smallest and largest of the values, if they are on the host."""
     if not isinstance(value, Tensor):
         return (value,)
-    if not value.is_cpu or is_compiling() or not value.numel():
+    if not value.is_cpu or is_traced() or not value.numel():
         return ()
     return tuple(float(extreme) for extreme in torch.aminmax(value.detach().double()))
 
@@ -101,29 +111,45 @@ def _time(name: str, value: Any, x: Tensor, limit: float) -> Scalar:
         if not 0 <= extreme <= limit or extreme == math.inf:
             raise ValueError(
                 f"{name} must lie in [0, {limit:g}], got {extreme}: pass a time or a sigma, not a timestep "
-                "(statistics and schedules need sigmas of at most 1)"
+                "(statistics and schedules need a flow's sigmas, which end at 1; fg.Stepper converts larger ones)"
             )
     return time
 
 
 def checked_times(
-    s: Any, t: Any, sigma: Any, sigma_next: Any, x: Tensor, with_stats: bool
-) -> tuple[Scalar, Scalar, bool]:
-    """The step's start and end, and whether they are sigmas."""
+    s: Any, t: Any, sigma: Any, sigma_next: Any, prediction: str, x: Tensor, timed: bool, with_stats: bool
+) -> tuple[Scalar, Scalar, Convention]:
+    """The step's start and end, and their convention. Sigmas may exceed 1 unless the step is `timed` by a schedule."""
+    if prediction not in CONVENTIONS:
+        raise ValueError(f'prediction must be "velocity" or "denoised", got {prediction!r}')
     if sigma is None and sigma_next is None and s is not None and t is not None:
         if type(s) is type(t) is float and 0 <= s < t <= 1:
-            return s, t, False
+            return s, t, CONVENTIONS[prediction][0]
         names, start, end, sigmas = ("s", "t"), s, t, False
     elif s is None and t is None and sigma is not None and sigma_next is not None:
         if type(sigma) is type(sigma_next) is float and 0 <= sigma_next < sigma <= 1:
-            return sigma, sigma_next, True
+            return sigma, sigma_next, CONVENTIONS[prediction][1]
         names, start, end, sigmas = ("sigma", "sigma_next"), sigma, sigma_next, True
     else:
         raise TypeError("pass exactly one pair of times: s and t (0 is noise), or sigma and sigma_next (1 is noise)")
 
-    limit = math.inf if sigmas and not with_stats else 1.0
+    convention = CONVENTIONS[prediction][sigmas]
+    limit = math.inf if sigmas and not (timed or with_stats) else 1.0
     start, end = _time(names[0], start, x, limit), _time(names[1], end, x, limit)
-    if with_stats and _extremes(start) and _extremes(end) and _extremes(start - end if sigmas else end - start)[0] <= 0:
-        order = "sigma_next < sigma" if sigmas else "s < t"
-        raise ValueError(f"statistics hold log(t - s), so the step must go forward: pass {order}")
-    return _beside(start, x), _beside(end, x), sigmas
+    if (with_stats or convention.pole) and _extremes(start) and _extremes(end):
+        dt = convention.direction * (end - start)
+        if with_stats and _extremes(dt)[0] <= 0:
+            order = "sigma_next < sigma" if sigmas else "s < t"
+            raise ValueError(f"statistics hold log(t - s), so the step must go forward: pass {order}")
+        if any(_extremes((convention.time(start) == 1) * dt)):
+            raise ValueError("a denoised prediction gives no velocity at the data itself, so no step can start there")
+    return _beside(start, x), _beside(end, x), convention
+
+
+def check_unguided(omega: Any, offset: float) -> None:
+    """A step may go without the unconditional output only where the host can see that its weight is zero."""
+    extremes = _extremes(omega) if isinstance(omega, float | Tensor) else ()
+    if not extremes or any(extreme + offset != 0 for extreme in extremes):
+        raise ValueError(
+            "v_uncond must be a tensor unless the weight is known to be zero: pass it, or pass omega=0 for this step"
+        )

@@ -54,3 +54,9 @@ GuidanceRule = Rescale | ZeroStar | APG
 def check_rule(rule: object) -> None:
     if rule is not None and not isinstance(rule, GuidanceRule):
         raise TypeError(f"rule must be fg.Rescale(...), fg.ZeroStar() or fg.APG(...), got {rule!r}")
+
+
+def lowered(rule: GuidanceRule | None) -> Rule | None:
+    """The rule as the back ends take it."""
+    check_rule(rule)
+    return None if rule is None else rule.lower()

@@ -10,6 +10,7 @@ from fastguide.sampling.flow import Cond, take
 from fastguide.schedules import ConvSchedule, LearnedSchedule, NetworkSchedule
 from fastguide.step import backends
 from fastguide.step.calls import geometric_stats
+from fastguide.step.table import choose
 from fastguide.training.objective import (
     FromBackbone,
     FromData,
@@ -23,7 +24,8 @@ from fastguide.training.objective import (
 from fastguide.training.rewards import reward_and_gradient
 from fastguide.training.settings import OneStepSettings
 from fastguide.training.times import draw_times
-from fastguide_kernels.twin.algebra import add_scaled, dot
+from fastguide_kernels.operands import Convention, Operands
+from fastguide_kernels.reference.algebra import add_scaled, dot
 
 
 class Paths(NamedTuple):
@@ -117,9 +119,8 @@ class OneStepObjective(Objective):
         """The guided step, below the public call's checks: a NaN must reach the loop, which names its source."""
         if self.task.flow.adjust is not None:
             return add_scaled(batch.x_s, t - batch.s, self.task.flow.adjusted(batch.v_cond, batch.v_uncond, omega))
-        operands = batch.x_s, batch.v_cond, batch.v_uncond
-        kernels = backends.uses_kernels(self.task.backend, batch.x_s)
-        return backends.step(*operands, omega, 0.0, batch.s, t, False, None, False, None, kernels)[0]
+        operands = Operands(batch.x_s, batch.v_cond, batch.v_uncond, omega, 0.0, batch.s, t, Convention())
+        return backends.step(choose(self.task.backend, batch.x_s), operands)[0]
 
     def reward_loss(self, batch: Paths, omega: Tensor) -> Tensor:
         """eta times eq. 19 for each sample, with its exact value and gradient."""

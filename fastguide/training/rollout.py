@@ -36,7 +36,7 @@ from fastguide.training.objective import (
 )
 from fastguide.training.rewards import reward_and_gradient
 from fastguide.training.settings import RolloutSettings
-from fastguide_kernels.twin.algebra import dot
+from fastguide_kernels.reference.algebra import dot
 
 MAX_REFERENCE_ELEMENTS = 1 << 28  # 1 GiB, which is 1,024 raw latents of 16x128x128
 PROMPT_SPREAD = 0.5  # of the prompts in the distance, as a share of the features' spread

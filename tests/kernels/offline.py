@@ -19,8 +19,9 @@ from triton.runtime import driver
 
 import fastguide as fg
 from fastguide.schedules import DialSchedule
-from fastguide.step import backends
-from fastguide_kernels import plan
+from fastguide.step import table
+from fastguide.step.linear import Mix, Prediction, linear_step
+from fastguide_kernels.gpu import launcher
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -44,8 +45,12 @@ def install(target, on_launch):
         )
     )
     triton.compiler.CompiledKernel._init_handles = _once(triton.compiler.CompiledKernel._init_handles)
-    backends._interpreting = lambda: True
-    plan.INTERPRETER_PROCESSORS = 132
+    take_cpu_tensors()
+
+
+def take_cpu_tensors():
+    table._interpreting = lambda: True
+    launcher.INTERPRETER_PROCESSORS = 132
 
 
 def _once(load):
@@ -66,6 +71,11 @@ def calls():
         leaves = [v.clone().requires_grad_() for v in (cond, uncond, torch.ones(2))]
         step(x, *leaves[:2], omega=leaves[2]).backward(x)
 
+    def with_memory():
+        mix, history = Mix(0.9, 0.1, (0.4, 0.3, 0.2, 0.1)), [x.float() for _ in range(4)]
+        options = {"prediction": Prediction(0.5, -2.0), "history": history, "keep": history[3], "backend": "triton"}
+        linear_step(x, cond, uncond, omega=2.0, s=0.1, t=0.2, mix=mix, **options)
+
     return {
         "plain": step,
         "statistics": lambda: step(return_stats=True),
@@ -74,6 +84,9 @@ def calls():
             x.float()[:, :8], cond.half()[:, 8:], uncond[:, :8], return_stats=True, **per_sample
         ),
         "cropped": lambda: step(*(v[..., 16:48] for v in (x, cond, uncond))),
+        "unguided": lambda: step(x, cond, None, omega=0.0, prediction="denoised"),
+        "combine": lambda: fg.combine(cond, uncond, omega=2.0, backend="triton"),
+        "memory": with_memory,
         "backward": backward,
         "rescale": lambda: step(rule=fg.Rescale(0.7)),
         "zero_star": lambda: step(rule=fg.ZeroStar()),
@@ -84,9 +97,12 @@ def calls():
     }
 
 
+def compiled_kernels():
+    return [kernel for fn in launcher.KERNELS.values() for kernel in fn.device_caches[0][0].values()]
+
+
 def describe(binary):
-    kernels = (k for fn in plan.KERNELS.values() for k in fn.device_caches[0][0].values())
-    assembly = next(k for k in kernels if k.function is binary).asm
+    assembly = next(k for k in compiled_kernels() if k.function is binary).asm
     if "ptx" not in assembly:
         text = assembly["amdgcn"]
         return {
@@ -106,21 +122,6 @@ def describe(binary):
     }
 
 
-def relaunch_matches_dispatch(launches):
-    """Whether relaunching picks the binary, grid and arguments that Triton's dispatch does, as inputs vary."""
-    memory = torch.zeros(3, 8200)
-    inputs = [[row[shift : shift + 8192].view(2, -1) for row in memory.to(dtype)]
-              for dtype, shift in [(torch.float32, 0), (torch.float32, 1), (torch.bfloat16, 0)]]  # fmt: skip
-    seen = []
-    for plan.RELAUNCH in (False, True, True):
-        launches.clear()
-        for operands in inputs:
-            fg.guided_euler_step(*operands, omega=2.0, s=0.1, t=0.2, out=operands[0], backend="triton")
-        relaunched = all(isinstance(launch[9], int) for launch in launches)
-        seen.append([[a.data_ptr() if torch.is_tensor(a) else a for a in (*ln[:6], *ln[9:])] for ln in launches])
-    return relaunched and seen[0] == seen[2] and len({launch[4] for launch in seen[0]}) == len(inputs)
-
-
 def main(target):
     launches, report = [], {}
     install(target, lambda *arguments: launches.append(arguments))
@@ -128,7 +129,7 @@ def main(target):
         launches.clear()
         call()
         report[name] = [describe(launch[4]) for launch in launches]
-    print(json.dumps({"calls": report, "relaunch": target == "sm_90" and relaunch_matches_dispatch(launches)}))
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

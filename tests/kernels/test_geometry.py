@@ -3,18 +3,19 @@ import threading
 import pytest
 import torch
 
-from fastguide_kernels import geometry, workspace
+from fastguide_kernels.gpu import geometry, workspace
+from fastguide_kernels.strides import coalesce
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_dense_latents_are_walked_as_one_run(layout):
     x = torch.empty(2, 4, 5, 6, memory_format=layout)
-    assert geometry.coalesce(x.shape, (x.stride(), x.stride())) == ((), ((1,), (1,)))
+    assert coalesce(x.shape, (x.stride(), x.stride())) == ([120], [(1,), (1,)])
 
 
 def test_a_crop_keeps_only_the_dimension_that_it_breaks():
     x = torch.empty(2, 4, 5, 6)[..., :3]
-    assert geometry.coalesce(x.shape, (x.stride(), x.contiguous().stride())) == ((3,), ((1, 6), (1, 3)))
+    assert coalesce(x.shape, (x.stride(), x.contiguous().stride())) == ([3, 20], [(1, 6), (1, 3)])
 
 
 @pytest.mark.parametrize("batch", [1, 9, 128])

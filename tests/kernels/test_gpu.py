@@ -11,11 +11,6 @@ from tests.reference import assert_latent, assert_stats, latents, random_schedul
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=["dispatch", "relaunch"], autouse=True)
-def _launch_path(request, monkeypatch):
-    monkeypatch.setattr("fastguide_kernels.plan.RELAUNCH", request.param == "relaunch")
-
-
 @pytest.fixture(params=["given", "rule", "learned"])
 def step(request):
     options = {"omega": 3.0, "return_stats": True, "rule": fg.Rescale(0.7) if request.param == "rule" else None}
@@ -84,7 +79,7 @@ def test_two_threads_at_once(step, own_stream):
         list(pool.map(work, range(2)))
 
 
-def test_a_batch_over_65535(step):
+def test_many_small_samples(step):
     operands = latents((70_000, 8))
     torch.testing.assert_close(step(*operands), step(*operands, backend="torch"), atol=1e-4, rtol=1e-4)
 

@@ -1,4 +1,4 @@
-"""The network inside the kernels, against its twin in float64."""
+"""The network inside the kernels, against the reference in float64."""
 
 import pytest
 import torch

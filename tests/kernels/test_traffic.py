@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastguide as fg
+from fastguide.step.linear import Mix, linear_step
 from tests.reference import latents, random_schedule
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -71,6 +72,26 @@ def test_launches_reads_and_writes(options, expected, sliced, traffic):
     if options.get("omega") == "learned":
         options = options | {"omega": random_schedule().bind(torch.randn(2, 12))}
     fg.guided_euler_step(x, cond, uncond, **TIMES | {"omega": 2.0} | options)
+    assert traffic.summary() == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda x, c, u: fg.guided_euler_step(x, c, u, omega=2, **TIMES, prediction="denoised"), (1, 3, 1)),
+        (lambda x, c, u: fg.guided_euler_step(x, c, None, omega=0, **TIMES), (1, 2, 1)),
+        (lambda x, c, u: fg.combine(c, u, omega=2, backend="triton"), (1, 2, 1)),
+        (
+            lambda x, c, u: linear_step(
+                x, c, u, omega=2, **TIMES, mix=Mix(1, 1, (1, 1, 1, 1)), history=[x, c, u, x], keep=x.clone()
+            ),
+            (1, 7, 2),
+        ),
+    ],
+    ids=["denoised", "unguided", "combine", "memory"],
+)
+def test_every_other_step_is_one_pass_too(call, expected, traffic):
+    call(*latents(SHAPE, torch.float16))
     assert traffic.summary() == expected
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import fastguide as fg
 from fastguide.schedules import Provenance
-from fastguide_kernels.twin import network
+from fastguide_kernels.reference import network
 from tests.reference import assert_latent, latents, random_schedule, step64
 
 FIXED = {

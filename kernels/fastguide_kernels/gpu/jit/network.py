@@ -1,4 +1,4 @@
-"""The guidance network for one sample, in fp32, from the flat vector that `twin.network.layout` describes.
+"""The guidance network for one sample, in fp32, from the flat vector that `reference.network.layout` describes.
 
 The first layers of the time and text branches hold most of the weights and do not depend on the latents, so a
 sample's programs share them out. The last program to arrive runs the rest.
@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 
 from fastguide_kernels import operands
-from fastguide_kernels.jit.common import TINY
+from fastguide_kernels.gpu import geometry
+from fastguide_kernels.gpu.jit.common import TINY
 
 WIDTH = tl.constexpr(operands.WIDTH)
+HIDDEN_FLOATS = tl.constexpr(geometry.HIDDEN_FLOATS)
 STATS_WIDTH = tl.constexpr(operands.STATS_WIDTH)
 FOURIER_WIDTH = tl.constexpr(operands.FOURIER_WIDTH)
 FOURIER_SCALE = tl.constexpr(operands.FOURIER_SCALE)
@@ -92,7 +94,7 @@ def text_rows(layer, rows, embedding, INPUTS: tl.constexpr):
 @triton.jit
 def start_network(weights, embedding, hidden, s, dt, chunk, chunks, SPEC: tl.constexpr):
     """Stores this program's share of the two first products in `hidden`: WIDTH for time, then WIDTH for text."""
-    for first in range(chunk.to(tl.int32) * BRANCH_ROWS, 2 * WIDTH, chunks * BRANCH_ROWS):
+    for first in range(chunk.to(tl.int32) * BRANCH_ROWS, HIDDEN_FLOATS, chunks * BRANCH_ROWS):
         rows = first + tl.arange(0, BRANCH_ROWS)
         if first < WIDTH:
             result = time_rows(weights, rows, s, 0.0 if SPEC.window > 0 else dt)
@@ -121,14 +123,14 @@ def finish_network(layer, hidden, stats, s, dt, size, SPEC: tl.constexpr):
 
     log_root_size = 0.5 * tl.log(tl.full((), size, tl.float32))
     inputs = stats[0] - log_root_size, stats[1] - log_root_size, stats[2], stats[3], stats[4]
-    geometry = tl.zeros((STATS_WIDTH,), tl.float32)
+    state = tl.zeros((STATS_WIDTH,), tl.float32)
     for k in tl.static_range(0 if SPEC.sees_state else 3, 4 if SPEC.window > 0 else 5):
-        geometry += fetch(layer + tl.arange(0, STATS_WIDTH) * len(inputs) + k) * inputs[k]
-    geometry = silu(bias_and_norm(geometry, layer, len(inputs)))
+        state += fetch(layer + tl.arange(0, STATS_WIDTH) * len(inputs) + k) * inputs[k]
+    state = silu(bias_and_norm(state, layer, len(inputs)))
     layer = next_layer(layer, STATS_WIDTH, len(inputs))
 
     h = product(layer, time, TRUNK_INPUTS) + product(layer + WIDTH, text, TRUNK_INPUTS)
-    h = silu(bias_and_norm(h + product(layer + 2 * WIDTH, geometry, TRUNK_INPUTS), layer, TRUNK_INPUTS))
+    h = silu(bias_and_norm(h + product(layer + 2 * WIDTH, state, TRUNK_INPUTS), layer, TRUNK_INPUTS))
     layer = next_layer(layer, WIDTH, TRUNK_INPUTS)
     for _ in range(RESIDUAL_BLOCKS):  # Eq. 28
         inner = silu(bias_and_norm(product(layer, h, WIDTH), layer, WIDTH))

@@ -1,4 +1,4 @@
-"""The rules against diffusers' guiders, and the kernels against the twin."""
+"""The rules against diffusers' guiders, and the kernels against the reference."""
 
 import pytest
 import torch

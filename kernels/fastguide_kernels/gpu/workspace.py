@@ -10,7 +10,7 @@ from torch import Tensor
 class Workspace(NamedTuple):
     counters: Tensor  # [B] int32, zero between launches
     partials: Tensor  # each sample's partial sums
-    mix: Tensor  # [B, 2], from `reduce_kernel` to `step_kernel`
+    guidance: Tensor  # [B, 2]: each sample's (weight, extra), from `reduce_kernel` to `step_kernel`
     batch: int
     floats: int
 

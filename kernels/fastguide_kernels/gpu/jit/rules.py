@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from fastguide_kernels import operands
-from fastguide_kernels.jit.common import TINY, fold, read, totals
+from fastguide_kernels.gpu.jit.common import TINY, fold, read_outputs, totals
 
 ZERO_STAR_EPS = tl.constexpr(operands.ZERO_STAR_EPS)
+FLAT = tl.constexpr(operands.FLAT)
+MOMENT_SUMS = tl.constexpr(operands.MOMENT_SUMS)
 PILOT = tl.constexpr(64)
 
 
@@ -16,11 +18,10 @@ def base_velocity(cond, uncond, SPEC: tl.constexpr):
 
 
 @triton.jit
-def pilot_means(cond_row, uncond_row, size, SPEC: tl.constexpr):
+def pilot_means(x_ptr, cond_ptr, uncond_ptr, rows, sample, size, lean, SPEC: tl.constexpr):
     """Rough means of cond and delta. Sums taken around them give variances that survive a large mean."""
     index = tl.arange(0, PILOT).to(tl.int64) % size
-    cond = read(cond_row, index, size, 1, SPEC)
-    delta = cond - read(uncond_row, index, size, 2, SPEC)
+    _x, cond, _uncond, delta = read_outputs(x_ptr, cond_ptr, uncond_ptr, rows, sample, index, size, lean, SPEC)
     return tl.sum(cond) / PILOT, tl.sum(delta) / PILOT
 
 
@@ -36,14 +37,16 @@ def add_moments(sums, base, delta):
 
 
 @triton.jit
-def finish_rule(partials, chunks, size, omega, first, second, SPEC: tl.constexpr):
-    """(weight, extra) from the published `add_moments` sums. `twin.rules` states each rule in full."""
-    base_base, base_delta, delta_delta, base_sum, delta_sum = totals(partials, chunks, 5)
+def finish_rule(partials, chunks, size, scale, omega, first, second, SPEC: tl.constexpr):
+    """(weight, extra) from the published `add_moments` sums. `formulas` explains each rule."""
+    sums = totals(partials, chunks, MOMENT_SUMS)
+    base_base, base_delta, delta_delta = scale * scale * sums[0], scale * scale * sums[1], scale * scale * sums[2]
     if SPEC.rule == "rescale":
-        guided_sum = base_sum + omega * delta_sum
+        base_sum, guided_sum = scale * sums[3], scale * (sums[3] + omega * sums[4])
         spread = tl.maximum(base_base - base_sum * base_sum / size, 0.0)
         guided_spread = base_base + omega * (2 * base_delta + omega * delta_delta) - guided_sum * guided_sum / size
-        ratio = tl.where(guided_spread > TINY, tl.sqrt(spread / tl.maximum(guided_spread, TINY)), 1.0)
+        varies = guided_spread > (base_base + omega * omega * delta_delta) * FLAT + TINY
+        ratio = tl.where(varies, tl.sqrt(spread / tl.maximum(guided_spread, TINY)), 1.0)
         extra = tl.where(omega == 0, 0.0, first * (ratio - 1))
         weight = omega * (1 + extra)
     elif SPEC.rule == "zero_star":

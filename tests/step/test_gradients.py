@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 import fastguide as fg
 from tests.reference import DEVICE, assert_latent, assert_stats, latents, random_schedule, stats64, step64
@@ -64,6 +65,41 @@ def test_autograd_notices_a_write_through_out(backend):
     fg.guided_euler_step(x, cond, uncond, omega=1.0, s=0.0, t=0.5, out=x, backend=backend)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("which", range(6), ids=["x", "v_cond", "v_uncond", "omega", "s", "t"])
+@pytest.mark.parametrize("scalar_shape", [(), (2,)])
+def test_forward_derivatives_match_float64(which, scalar_shape, backend):
+    inputs = [*latents((2, 50)), *(torch.full(scalar_shape, value) for value in (2.5, 0.25, 0.5))]
+    tangent = torch.randn_like(inputs[which])
+
+    def with_input(step):
+        return lambda value: step(*inputs[:which], value, *inputs[which + 1 :])
+
+    ours = with_input(lambda x, c, u, w, s, t: fg.guided_euler_step(x, c, u, omega=w, s=s, t=t, backend=backend))
+    expected = torch.func.jvp(with_input(step64), (inputs[which],), (tangent,))[1]
+    assert_latent(torch.func.jvp(ours, (inputs[which],), (tangent,))[1], expected)
+    with forward_ad.dual_level():
+        assert_latent(forward_ad.unpack_dual(ours(forward_ad.make_dual(inputs[which], tangent))).tangent, expected)
+
+
+def test_second_derivatives_batched_gradients_and_vmap(backend):
+    x, cond, uncond = latents((2, 7))
+    omega = torch.tensor([0.5, 3.0], device=DEVICE)
+
+    def ours(cond, omega):
+        return fg.guided_euler_step(x, cond, uncond, omega=omega, s=0.25, t=0.5, backend=backend)
+
+    def exact(cond, omega):
+        return step64(x, cond, uncond, omega, 0.25, 0.5).float()
+
+    for transform in (
+        lambda step: torch.autograd.functional.hessian(lambda *v: step(*v).square().sum(), (cond, omega)),
+        lambda step: torch.autograd.functional.jacobian(step, (cond, omega), vectorize=True),
+        lambda step: torch.func.jacrev(step, (0, 1))(cond, omega),
+        lambda step: torch.vmap(step, (None, 0))(cond, omega),
+    ):
+        torch.testing.assert_close(transform(ours), transform(exact))
 
 
 @pytest.fixture

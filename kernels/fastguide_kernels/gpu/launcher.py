@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +10,19 @@ import triton
 from torch import Tensor
 from triton.runtime import driver
 
-from fastguide_kernels import geometry, workspace
-from fastguide_kernels.jit.backward import backward_kernel
-from fastguide_kernels.jit.reduce import reduce_kernel
-from fastguide_kernels.jit.step import step_kernel
-from fastguide_kernels.operands import WIDTH, Architecture
+from fastguide_kernels.gpu import geometry, workspace
+from fastguide_kernels.gpu.jit.backward import backward_kernel
+from fastguide_kernels.gpu.jit.reduce import reduce_kernel
+from fastguide_kernels.gpu.jit.step import step_kernel
+from fastguide_kernels.operands import Architecture
+from fastguide_kernels.strides import Strides, coalesce
 
 KERNELS = {"step": step_kernel, "reduce": reduce_kernel, "backward": backward_kernel}
 
-# Calling a compiled kernel directly skips Triton's dispatch, but is not a documented interface. These are the
-# versions whose source it was checked against. It stays opt-in until `make gpu-check` has passed with it.
-RELAUNCH_VERSIONS = ("3.6.", "3.8.")
-RELAUNCH = os.environ.get("FASTGUIDE_RELAUNCH") == "1"
+# Calling a compiled kernel directly skips Triton's dispatch, which is most of the host's time. It is not a documented
+# interface, so it is kept to the versions on which tests/kernels/test_compile.py has passed. ROCm also specialises
+# on the size of each allocation, which the key of a compiled kernel does not hold here.
+RELAUNCH = triton.__version__.startswith(("3.6.", "3.8.")) and torch.version.hip is None
 
 # Stands in for the multiprocessor count in the interpreter, where it makes a few programs share each sample.
 INTERPRETER_PROCESSORS = 4
@@ -32,7 +32,7 @@ NO_NETWORK = Architecture(0)
 _pool = workspace.Pool()
 
 
-class Plan:
+class Launcher:
     """One kernel with its grid and every argument that follows from shapes and strides."""
 
     def __init__(
@@ -40,9 +40,9 @@ class Plan:
         kernel: Any,
         device: torch.device,
         shape: tuple[int, ...],
-        strides: tuple[tuple[int, ...], ...],
+        strides: tuple[Strides | None, ...],
         scalar_strides: tuple[int, ...],
-        sigmas: bool,
+        leans: bool,
         rule: str = "",
         network: Architecture = NO_NETWORK,
         embedding_stride: int = 0,
@@ -56,16 +56,16 @@ class Plan:
             torch.cuda.get_device_properties(device).multi_processor_count if self.on_gpu else INTERPRETER_PROCESSORS
         )
         chunks = geometry.chunk_count(self.batch, size, self.warps, processors)
-        scratch = (9 if rule else 4) * chunks + (2 * WIDTH if learned else 0)
+        scratch = geometry.scratch_floats(chunks, learned, bool(rule))
         self.programs, self.floats = self.batch * chunks, self.batch * scratch
         block = self.warps * geometry.ELEMENTS_PER_WARP
-        sizes, steps = geometry.coalesce(shape, strides)
-        spec = geometry.Spec(block, sizes, steps, scalar_strides, sigmas, rule, embedding_stride, *network)
+        sizes, steps = coalesce(shape, strides)
+        # Without the slowest size, dense latents of one layout share a kernel at every size.
+        walk = tuple(sizes[:-1]), tuple(steps)
+        spec = geometry.Spec(block, *walk, scalar_strides, leans, rule, embedding_stride, *network)
         # A lone sample's stride is arbitrary, and an odd one would cost the 16-byte loads.
-        rows = tuple(latent[0] if self.batch > 1 else 0 for latent in strides)
+        rows = tuple(latent[0] if latent and self.batch > 1 else 0 for latent in strides)
         self.fixed = size, rows, chunks, scratch, spec
-        # ROCm also specialises on the size of each allocation, which the relaunch key does not hold.
-        self.may_relaunch = triton.__version__.startswith(RELAUNCH_VERSIONS) and torch.version.hip is None
         self.compiled: dict[tuple[Any, ...], tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
     def stream(self) -> int:
@@ -77,30 +77,33 @@ class Plan:
             return workspace.allocate(self.device, self.batch, self.floats)
         return _pool.get(self.device, self.stream(), self.batch, self.floats)
 
-    def launch(self, tensors: tuple[Tensor | None, ...], numbers: tuple[float, ...]) -> None:
+    def launch(self, tensors: tuple[Tensor | None, ...], numbers: tuple[Any, ...]) -> None:
+        """`numbers` are floats, or tuples of them, whose structure must follow from the strides and the tensors."""
         if self.on_gpu and torch.cuda.current_device() != self.device.index:
             with torch.cuda.device(self.device):
                 return self.launch(tensors, numbers)
-        if not (RELAUNCH and self.may_relaunch):
-            self._dispatch(tensors, numbers)
-            return
-        # The plan fixes every integer, so dtypes and alignment are all that is left for Triton to specialise on.
-        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        key = tuple([p and (t.dtype, p % 16 == 0) for t, p in zip(tensors, pointers, strict=True)])  # type: ignore[union-attr]
-        if known := self.compiled.get(key):
+        # Every integer is fixed, so dtypes and alignment are all that is left for Triton to specialise on.
+        pointers: list[int | None] = []
+        kinds: list[Any] = []
+        for tensor in tensors:
+            if tensor is None:
+                pointers.append(None)
+                kinds.append(None)
+            else:
+                pointers.append(pointer := tensor.data_ptr())
+                kinds.append((tensor.dtype,) if pointer & 15 else tensor.dtype)
+        if known := self.compiled.get(key := tuple(kinds)):
             run, handles = known
             run(self.programs, 1, 1, self.stream(), *handles, *pointers, *numbers, *self.fixed)
-        elif compiled := self._dispatch(tensors, numbers):  # the interpreter returns nothing
-            self.compiled[key] = (
-                compiled.run,
-                (compiled.function, compiled.packed_metadata, None, None, None),
-            )  # no hooks
+        elif (compiled := self.dispatch(tensors, numbers)) and RELAUNCH:  # the interpreter returns nothing
+            no_hooks = None, None, None
+            self.compiled[key] = compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
 
-    def _dispatch(self, tensors: tuple[Tensor | None, ...], numbers: tuple[float, ...]) -> Any:
+    def dispatch(self, tensors: tuple[Tensor | None, ...], numbers: tuple[Any, ...]) -> Any:
         return self.kernel[(self.programs,)](*tensors, *numbers, *self.fixed, num_warps=self.warps)
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_for(name: str, *arguments: Any) -> Plan:
+def launcher_for(name: str, *arguments: Any) -> Launcher:
     """Kernels go by name here because hashing one takes a lock."""
-    return Plan(KERNELS[name], *arguments)
+    return Launcher(KERNELS[name], *arguments)

@@ -1,7 +1,9 @@
-"""How a launch walks its latents: the fewest dimensions that describe them, and the grid."""
+"""The grid of a launch, its scratch memory, and what its kernel is compiled for."""
 
 import math
 from typing import NamedTuple
+
+from fastguide_kernels.operands import GEOMETRY_SUMS, MOMENT_SUMS, WIDTH
 
 # The last program of a sample sums this many partial results at most, in one load.
 MAX_CHUNKS = 1024
@@ -9,6 +11,7 @@ ELEMENTS_PER_WARP = 512
 # Four programs of four warps on each multiprocessor stream at an H100's copy bandwidth. Many more are slower on
 # one long sample, where all of them meet at one counter.
 WARPS_PER_PROCESSOR = 16
+HIDDEN_FLOATS = 2 * WIDTH  # the first products of the network's time and text branches
 
 
 class Spec(NamedTuple):
@@ -18,7 +21,7 @@ class Spec(NamedTuple):
     sizes: tuple[int, ...]  # of a sample's dimensions, fastest first, without the slowest
     strides: tuple[tuple[int, ...], ...]  # for each latent, of every dimension
     scalar_strides: tuple[int, ...]  # of omega, start and end
-    sigmas: bool
+    leans: bool  # whether a velocity has a term in x
     rule: str
     embedding_stride: int
     embedding_dim: int  # this and the rest are an `operands.Architecture`
@@ -27,26 +30,12 @@ class Spec(NamedTuple):
     shift: float
 
 
-def coalesce(
-    shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]
-) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
-    """`Spec.sizes` and `Spec.strides` for latents of one shape, walked in the memory order of the last of them.
-
-    Dense latents of one layout, channels-last included, give the same result at every size, and so share a kernel.
-    """
-    sizes: list[int] = []
-    steps: list[tuple[int, ...]] = []
-    for dim in sorted((dim for dim in range(1, len(shape)) if shape[dim] > 1), key=strides[-1].__getitem__):
-        step = tuple(latent[dim] for latent in strides)
-        if sizes and step == tuple(sizes[-1] * previous for previous in steps[-1]):
-            sizes[-1] *= shape[dim]
-        else:
-            sizes.append(shape[dim])
-            steps.append(step)
-    return tuple(sizes[:-1]), tuple(zip(*steps, strict=True)) or ((1,),) * len(strides)
-
-
 def chunk_count(batch: int, size: int, warps: int, processors: int) -> int:
     """Programs for each sample: enough to fill the device once, whatever the batch size."""
     wanted = processors * WARPS_PER_PROCESSOR // (warps * batch)
     return max(1, min(wanted, math.ceil(size / (warps * ELEMENTS_PER_WARP)), MAX_CHUNKS))
+
+
+def scratch_floats(chunks: int, learned: bool, ruled: bool) -> int:
+    """A sample's scratch holds the network's hidden values, then each chunk's geometry sums, then its moments."""
+    return HIDDEN_FLOATS * learned + (GEOMETRY_SUMS + MOMENT_SUMS * ruled) * chunks

@@ -7,10 +7,12 @@ A launch has `chunks` programs for each sample, and each strides over its sample
 import triton
 import triton.language as tl
 
-from fastguide_kernels import geometry, operands
+from fastguide_kernels import operands
+from fastguide_kernels.gpu import geometry
 
 TINY = tl.constexpr(operands.TINY)
 MAX_CHUNKS = tl.constexpr(geometry.MAX_CHUNKS)
+GEOMETRY_SUMS = tl.constexpr(operands.GEOMETRY_SUMS)
 FOLD = tl.constexpr(4)
 
 
@@ -53,13 +55,34 @@ def scalar(pointer, number, sample, STRIDE: tl.constexpr):
 
 
 @triton.jit
-def scalars(pointers, omega, start, end, sample, SPEC: tl.constexpr):
-    """The weight, the signed step `end - start`, and the paper's 1 - s."""
+def scalars(pointers, omega, start, end, convention, sample, SPEC: tl.constexpr):
+    """The weight, the paper's t - s and 1 - s, and the scale from the model's outputs to velocities.
+
+    The loops work in the model's units, and the scale is applied to their weights and to their sums.
+    """
+    origin, direction, gain, _, pole = convention
     omega = scalar(pointers[0], omega, sample, SPEC.scalar_strides[0])
     start = scalar(pointers[1], start, sample, SPEC.scalar_strides[1])
     end = scalar(pointers[2], end, sample, SPEC.scalar_strides[2])
-    remaining = start if SPEC.sigmas else 1 - start
-    return omega.to(tl.float32), (end - start).to(tl.float32), remaining.to(tl.float32)
+    remaining = ((1 - origin) - direction * start).to(tl.float32)
+    divisor = (1 - pole) + pole * remaining
+    scale = tl.where(divisor == 0, 0.0, tl.div_rn(gain, tl.where(divisor == 0, 1.0, divisor)))
+    return omega.to(tl.float32), (direction * (end - start)).to(tl.float32), remaining, scale
+
+
+@triton.jit
+def read_outputs(x_ptr, cond_ptr, uncond_ptr, rows, sample, index, size, lean, SPEC: tl.constexpr):
+    """x, the two velocities and delta, in the model's units."""
+    cond = read(cond_ptr + sample * rows[1], index, size, 1, SPEC)
+    x, uncond = tl.zeros_like(cond), cond
+    if uncond_ptr is not None:
+        uncond = read(uncond_ptr + sample * rows[2], index, size, 2, SPEC)
+    delta = cond - uncond
+    if x_ptr is not None:
+        x = read(x_ptr + sample * rows[0], index, size, 0, SPEC)
+        if SPEC.leans:
+            cond, uncond = cond + lean * x, uncond + lean * x
+    return x, cond, uncond, delta
 
 
 @triton.jit
@@ -107,13 +130,12 @@ def add_geometry(sums, x, cond, delta):
 
 
 @triton.jit
-def finish_stats(partials, chunks, stats_ptr, sample, step, remaining, SPEC: tl.constexpr):
+def finish_stats(partials, chunks, stats_ptr, sample, step, remaining, scale):
     """The five statistics from the published `add_geometry` sums; stored too, if `stats_ptr` is given."""
-    sign: tl.constexpr = -1.0 if SPEC.sigmas else 1.0
-    cond_cond, delta_delta, x_x, x_delta = totals(partials, chunks, 4)
-    cond_norm, delta_norm = tl.sqrt(cond_cond + TINY), tl.sqrt(delta_delta + TINY)
-    cosine = sign * x_delta / (tl.sqrt(x_x + TINY) * delta_norm)
-    stats = tl.log(cond_norm), tl.log(delta_norm), cosine, tl.log(remaining), tl.log(sign * step)
+    cond_cond, delta_delta, x_x, x_delta = totals(partials, chunks, GEOMETRY_SUMS)
+    cond_norm, delta_norm = tl.sqrt(scale * scale * cond_cond + TINY), tl.sqrt(scale * scale * delta_delta + TINY)
+    cosine = scale * x_delta / (tl.sqrt(x_x + TINY) * delta_norm)
+    stats = tl.log(cond_norm), tl.log(delta_norm), cosine, tl.log(remaining), tl.log(step)
     if stats_ptr is not None:
         for k in tl.static_range(5):
             tl.store(stats_ptr + sample * 5 + k, stats[k])

@@ -24,7 +24,7 @@ from fastguide_kernels.operands import (
 
 
 def layout(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """The name and shape of each tensor in the flat vector, in order. `jit.network` walks the same order."""
+    """The name and shape of each tensor in the flat vector, in order. `gpu.jit.network` walks the same order."""
     layers = {
         "time": (WIDTH, 3 * FOURIER_WIDTH),
         "text": (WIDTH, architecture.embedding_dim),

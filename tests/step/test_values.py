@@ -1,4 +1,4 @@
-"""Values of the step and its statistics, against float64, on both back ends."""
+"""Values of the step and its statistics, against float64, on every back end."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -134,6 +134,14 @@ def test_zero_vectors_give_finite_statistics(backend):
         assert (stats[:, 2] == 0).all()
 
 
+@pytest.mark.parametrize("level", [0.0, 0.1, 2.0])
+def test_rescale_leaves_alone_a_guided_velocity_that_is_flat_up_to_rounding(level, backend):
+    x, cond, _ = latents((2, 5000))
+    uncond = ((1 + CALL["omega"]) * cond - level) / CALL["omega"]
+    result = fg.guided_euler_step(x, cond, uncond, **CALL, rule=fg.Rescale(0.7), backend=backend)
+    assert_latent(result, x.double() + 0.25 * level)
+
+
 def test_a_nan_stays_in_its_sample_and_its_call(backend):
     x, cond, uncond = latents((3, 5000))
     clean = fg.guided_euler_step(x, cond, uncond, **CALL, return_stats=True, backend=backend)
@@ -187,29 +195,43 @@ def test_autocast_and_inference_mode_change_nothing(backend):
     check(*operands, backend)
 
 
+@pytest.fixture
+def compiled_backend(backend):
+    if backend == "triton" and DEVICE == "cpu":
+        pytest.skip("too large for Triton's interpreter")
+    return backend
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(2, 1_100_001), (45, 3, 16_001)])
-def test_the_twin_in_tiles(shape, dtype):
+def test_large_latents(shape, dtype, compiled_backend):
     operands, s = latents(shape, dtype), torch.rand(shape[0], device=DEVICE) / 4
-    check(*operands, "torch")
-    check(*operands, "torch", omega=8 * s, s=s)
+    check(*operands, compiled_backend, omega=8 * s, s=s)
     bound = random_schedule().bind(torch.randn(1, 12, device=DEVICE))
     omega = bound.weight(operands[0], stats64(*operands, s, 0.5))
-    result = fg.guided_euler_step(*operands, omega=bound, s=s, t=0.5, backend="torch")
+    result = fg.guided_euler_step(*operands, omega=bound, s=s, t=0.5, backend=compiled_backend)
     assert_latent(result, step64(*operands, omega, s, 0.5))
 
 
-def test_a_batch_over_65535_on_the_twin():
-    check(*latents((70_000, 3)), "torch")
+def test_a_batch_over_65535(compiled_backend):
+    check(*latents((70_000, 3)), compiled_backend)
 
 
-def test_two_threads_at_once_on_the_twin():
+def test_two_threads_at_once(compiled_backend):
     bound = random_schedule().bind(torch.randn(4, 12, device=DEVICE))
-    inputs = [latents((4, 5000)) for _ in range(40)]
+    inputs = [latents((4, 20_000)) for _ in range(40)]
 
-    @torch.no_grad()
     def step(operands):
-        return fg.guided_euler_step(*operands, omega=bound, s=0.2, t=0.45, return_stats=True, backend="torch")
+        return fg.guided_euler_step(*operands, omega=bound, s=0.2, t=0.45, return_stats=True, backend=compiled_backend)
 
     with ThreadPoolExecutor(2) as pool:
         torch.testing.assert_close(list(pool.map(step, inputs)), list(map(step, inputs)))
+
+
+def test_a_schedule_never_takes_a_large_sigma_on_the_device_for_no_guidance():
+    x = torch.ones(2, 3, device=DEVICE)
+    step = torch.compile(fg.guided_euler_step, backend="eager")  # which, like a GPU, hides the values from the checks
+    sigma = torch.tensor([0.5, 14.0], device=DEVICE)
+    result = step(x, x, 0 * x, omega=fg.Interval(2, 0, 1), sigma=sigma, sigma_next=0.25)
+    assert result[0].tolist() == [0.25] * 3
+    assert result[1].isnan().all()
