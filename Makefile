@@ -27,4 +27,5 @@ gpu-check:
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || python3 -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(if $(filter dev,$*),$(BIN)/pip install --quiet --no-deps k-diffusion)  # a test needs only its samplers
 	touch $@

@@ -4,6 +4,7 @@ import importlib.util
 
 # What each extra of pyproject.toml adds to the extras that it includes.
 EXTRAS = {
+    "cpu": ("numba",),
     "demo": ("scikit-learn", "matplotlib"),
     "hub": ("huggingface_hub",),
     "distributed": ("accelerate",),
