@@ -16,7 +16,8 @@ from PIL import Image, ImageOps  # noqa: E402
 
 from fastguide.data.cache import EncodingCache  # noqa: E402
 from fastguide.data.images import as_bytes  # noqa: E402
-from fastguide.data.sources import in_batches  # noqa: E402
+from fastguide.data.sources import Source, in_batches  # noqa: E402
+from fastguide.data.split import split  # noqa: E402
 from fastguide.evaluation.catalogue import MetricWeights  # noqa: E402
 from fastguide.evaluation.metrics import Metric, load_metrics  # noqa: E402
 from fastguide.evaluation.scoring import score  # noqa: E402
@@ -95,7 +96,8 @@ def test_score(photos, candidate, measure, monkeypatch):
 def test_caching(photos, backbone, candidate, fresh, measure):
     def ours():
         cache = EncodingCache(fresh(), "images", "text", backbone.text_length)
-        return cache.fill(photos[0].parent, backbone, len(photos), 0)[0][0][0]
+        data = cache.fill(source := Source(photos[0].parent), split(source, len(photos), 0), backbone)[0]
+        return next(data[i][0] for i, pick in enumerate(data.picks) if pick.position == 0)
 
     def plain():
         out = fresh()

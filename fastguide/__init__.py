@@ -15,9 +15,10 @@ _HOMES = {
     "pipelines.guide": ("guide",),
     "pipelines.guider": ("Guider",),
     "training.loop": ("train", "TrainingDiverged"),
+    "workflows.train_pipeline": ("train_pipeline",),
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}
-__all__ = [name for name in _MODULE_OF if name != "Guider"]  # which imports diffusers
+__all__ = [name for name in _MODULE_OF if name not in ("Guider", "train_pipeline")]  # which import diffusers
 
 if TYPE_CHECKING:
     from fastguide.pipelines.guide import guide
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from fastguide.step.calls import combine, geometric_stats, guided_euler_step
     from fastguide.step.rules import APG, Rescale, ZeroStar
     from fastguide.training.loop import TrainingDiverged, train
+    from fastguide.workflows.train_pipeline import train_pipeline
 
 
 def __getattr__(name: str) -> Any:

@@ -24,8 +24,9 @@ from fastguide.evaluation.frechet import frechet_distance, moments
 from fastguide.runtime.files import write_atomically
 from fastguide.sampling.flow import take
 from fastguide.workflows.backbone import load_backbone
+from fastguide.workflows.loading import load_pipeline
 from fastguide.workflows.options import PAPER_NEGATIVE, ModelOptions, TrainOptions
-from fastguide.workflows.training import train_pipeline
+from fastguide.workflows.training import Job, run_job
 
 EXAMPLE = Path(__file__).parents[2] / "examples/fashion_pipeline.py"
 SAMPLES, REFERENCES = 1500, 5000
@@ -60,7 +61,6 @@ class TextToImage:
         device = self.backbone.device
         self.backbone.pipe.to(device)
         self.prompts = self.backbone.encode_prompts([*CAPTIONS, PAPER_NEGATIVE])
-        self.backbone.drop_text_encoders()
         self.data, self.held_out = load_fashion(DEBIAN_FOLDER, device, side=28)
         self.classifier, path = residual_classifier((1, 28, 28), 10), folder / "judge.safetensors"
         if not path.exists():
@@ -75,9 +75,13 @@ class TextToImage:
         out = self.folder / f"{objective}-{seed}"
         if not (out / "schedule.json").exists():
             options = TrainOptions(held_out=128 if objective == "rollout" else 0, cache=str(self.folder / "cache"))
-            paths = str(self.folder / "pipeline"), self.folder / "train", out
-            changes = RUNS[objective] | changes
-            comparison = train_pipeline(*paths, ModelOptions(), options, objective, None, changes, (), True, seed=seed)
+            changes, device = RUNS[objective] | changes, self.backbone.device
+            job = Job(
+                self.folder / "train", out, objective, None, changes, options=options, resume=True, loop={"seed": seed}
+            )
+            _, comparison = run_job(
+                job, lambda: load_pipeline(str(self.folder / "pipeline"), device, ModelOptions()), device
+            )
             print(comparison and comparison.verdict(), comparison)
         return fg.load_schedule(out)
 

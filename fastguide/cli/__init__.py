@@ -1,6 +1,7 @@
 """The command line. It parses and prints, and imports torch only once a command runs."""
 
 import os
+import re
 from typing import Any
 
 import click
@@ -12,6 +13,15 @@ from fastguide.cli.score import score
 from fastguide.cli.train import train
 
 EXPECTED_ERRORS = (ValueError, TypeError, OSError, FloatingPointError, ModuleNotFoundError)
+# What torch says on CUDA, XPU and MPS, and on a CPU. The last two raise a plain RuntimeError.
+OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
+_PIPELINE_ADVICE = "lower --batch-size or --resolution, or pass --offload models or --offload layers"
+MEMORY_ADVICE = {
+    "train": "lower --reward-batch-size or pass --offload layers, and --resume; or lower --batch-size or --resolution",
+    "sample": _PIPELINE_ADVICE,
+    "eval": _PIPELINE_ADVICE,
+    "score": "lower --batch-size, or take fewer --metrics at a time",
+}
 
 
 class Commands(click.Group):
@@ -20,10 +30,15 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt as interrupt:
             raise click.ClickException(": ".join(["interrupted", *interrupt.args])) from None
-        except EXPECTED_ERRORS as error:
+        except Exception as error:
             if os.environ.get("FASTGUIDE_TRACEBACK"):
                 raise
-            raise click.ClickException(" ".join(str(error).split())) from error
+            if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error))):
+                advice = MEMORY_ADVICE.get(ctx.invoked_subcommand or "", "close other programs")
+                raise click.ClickException(f"out of memory: {advice}") from error
+            if isinstance(error, EXPECTED_ERRORS):
+                raise click.ClickException(" ".join(str(error).split())) from error
+            raise
 
 
 @click.group(cls=Commands, commands=[demo, train, sample, score, evaluate], context_settings={"show_default": True})

@@ -14,11 +14,12 @@ def options_of(*kinds: Any, defaults: Callable[[str], str] | None = None) -> Cal
     def decorate(command: Any) -> Any:
         for name, field in reversed(fields.items()):
             flag, choices = "--" + name.replace("_", "-"), field.metadata["choices"]
+            default = defaults(name) if defaults else f"default: {'none' if field.default == '' else field.default}"
             command = click.option(
                 f"{flag}/--no-{flag[2:]}" if field.type is bool else flag,
                 type=click.Choice(choices) if choices else field.type,
                 default=None,
-                help=f"{field.metadata['help']}  [{defaults(name) if defaults else f'default: {field.default}'}]",
+                help=f"{field.metadata['help']}  [{default}]",
             )(command)
         return command
 

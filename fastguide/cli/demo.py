@@ -4,7 +4,10 @@ import click
 
 from fastguide.runtime.extras import require
 from fastguide.runtime.files import prepare_folder
+from fastguide.runtime.outputs import own_files
 from fastguide.training.settings import DEFAULT_OBJECTIVE, OBJECTIVES
+
+FILES = ("schedule.json", "schedule.safetensors", "samples.png", "omega.png")
 
 
 @click.command()
@@ -15,10 +18,10 @@ def demo(out: Path, compile: bool, objective: str) -> None:
     """The whole method on scikit-learn's digits, with no download."""
     require("demo")
     prepare_folder(out)
-    from fastguide.demo.digits import check_replaceable, digits_testbed, run_demo
+    from fastguide.demo.digits import digits_testbed, run_demo
 
-    check_replaceable(out)
-    verdicts = run_demo(digits_testbed(), out, compile=compile, objective=objective)
+    with own_files(out, FILES):
+        verdicts = run_demo(digits_testbed(), out, compile=compile, objective=objective)
     click.echo(f"\n{'schedule':<28}{'accuracy':>10}{'distance':>10}{'backbone rows':>15}")
     for name, (accuracy, distance, rows) in verdicts.items():
         click.echo(f"{name:<28}{accuracy:>10.1%}{distance:>10.3f}{rows:>15.0%}")

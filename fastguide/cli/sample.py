@@ -4,12 +4,12 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, options_of
+from fastguide.cli.reading import encoding_option
 from fastguide.runtime.extras import require
-from fastguide.runtime.files import prepare_folder
 from fastguide.workflows.options import ModelOptions
 
 SCHEDULE_HELP = (
-    "A weight omega, interval:OMEGA,START,STOP, clamp-linear:OMEGA,FLOOR, or a saved schedule's folder or Hub id."
+    "A weight omega, interval:OMEGA,START,STOP, clamp-linear:OMEGA,FLOOR, or a saved schedule's folder or hf:// name."
 )
 
 
@@ -18,13 +18,14 @@ SCHEDULE_HELP = (
 @click.option("--prompt", "prompts", multiple=True, help="May be repeated.")
 @click.option("--prompts", "prompt_file", type=Path, help="A file of lines, or a table with a prompt column.")
 @click.option("--schedule", "notation", default="4", help=SCHEDULE_HELP)
-@click.option("--strength", type=float, help="A rollout schedule's dial, from 0 (closest to the data) to 1.")
+@click.option("--strength", type=float, help="From 0 (closest to the data) to 1.  [default: the schedule's own]")
 @click.option("--negative-prompt", help="[default: the schedule's own, or else the pipeline's]")
 @click.option("--out", type=Path, default="runs/samples")
 @click.option("--images", default=1, type=click.IntRange(1, 100_000), help="For each prompt.")
 @click.option("--steps", type=click.IntRange(1), help="[default: the pipeline's]")
 @click.option("--seed", default=0, type=click.IntRange(0), help="Of the first image. The next has the next seed.")
 @click.option("--batch-size", default=4, type=click.IntRange(1))
+@encoding_option
 @options_of(ModelOptions)
 def sample(
     model: str, prompts: tuple[str, ...], prompt_file: Path | None, notation: str, out: Path, **values: Any
@@ -34,19 +35,21 @@ def sample(
     from fastguide.data.prompts import read_prompts
     from fastguide.schedules.notation import parse_schedule
     from fastguide.workflows.backbone import load_backbone
-    from fastguide.workflows.generation import write_samples
+    from fastguide.workflows.generation import check_sample_folder, write_samples
 
-    texts = [*prompts, *(read_prompts(prompt_file) if prompt_file else ())]
+    texts = [*prompts, *(read_prompts(prompt_file, values["encoding"]) if prompt_file else ())]
     if not texts:
         raise ValueError("give a prompt with --prompt, or a file of them with --prompts")
     schedule = parse_schedule(notation)
     if values["strength"] is not None:
         schedule = schedule.at_strength(values["strength"])
-    prepare_folder(out)
-    if any(out.glob("*.png")) or (out / "metadata.jsonl").exists():
-        raise FileExistsError(f"{out} already holds images: choose another --out")
-    backbone = load_backbone(model, build(ModelOptions, values))
+        notation += f"@{values['strength']:g}"
     texts = [text for text in texts for _ in range(values["images"])]
-    options = {"num_inference_steps": values["steps"], "negative_prompt": values["negative_prompt"]}
-    write_samples(backbone, schedule, texts, out, values["seed"], values["batch_size"], **options)
+    check_sample_folder(out, texts)
+    backbone = load_backbone(model, options := build(ModelOptions, values))
+    facts: dict[str, Any] = {"schedule": notation, "model": model}
+    if options.lora:
+        facts |= {"lora": options.lora, "lora_scale": options.lora_scale}
+    arguments = (values[name] for name in ("seed", "batch_size", "steps", "negative_prompt"))
+    write_samples(backbone, schedule, texts, out, *arguments, facts=facts)
     click.echo(f"{len(texts)} images and omega.png are in {out}.")

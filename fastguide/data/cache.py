@@ -4,29 +4,31 @@ Files appear atomically, so processes and runs can share a cache, and an interru
 """
 
 import hashlib
-import itertools
-import os
-import tempfile
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import safetensors
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from PIL.Image import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastguide.data import images
-from fastguide.data.sources import Sample, in_batches, read_samples
+from fastguide.data.images import as_bytes
+from fastguide.data.samples import Source
+from fastguide.data.selection import Pick, Selection
+from fastguide.data.sources import in_batches
+from fastguide.data.split import Split
 from fastguide.runtime import processes
 from fastguide.runtime.files import write_atomically
 
 VERSION = 1  # of the preprocessing and of the files' content
 KEY_BYTES = 16
+MEASURED_CAPTIONS = 16  # whose mean size stands for that of all
 Tensors = dict[str, Tensor]
 
 
@@ -38,8 +40,8 @@ class Encoder(Protocol):
     def encode_prompts(self, texts: list[str], negative: bool = False) -> Tensors: ...
 
 
-def _key(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:KEY_BYTES]
+def _text_key(caption: str, negative: bool = False) -> bytes:
+    return hashlib.sha256(bytes([negative]) + caption.encode()).digest()[:KEY_BYTES]
 
 
 def _entry(folder: Path, key: bytes) -> Path:
@@ -51,44 +53,43 @@ def _store(path: Path, tensors: Tensors, caption: str = "") -> None:
     write_atomically(path, safetensors.torch.save(tensors, {"caption": caption}))
 
 
+def _is_whole(path: Path) -> bool:
+    """An entry that is empty, cut short or overwritten counts as missing, and is encoded again."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return "caption" in (file.metadata() or {})
+    except (safetensors.SafetensorError, FileNotFoundError):
+        return False
+
+
 def _load(path: Path) -> Tensors:
     try:
-        return safetensors.torch.load(path.read_bytes())
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"the cache entry {path} is damaged: delete it, and run again") from error
+        return safetensors.torch.load_file(path)
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise ValueError(f"the cache entry {path} was damaged or deleted: --resume encodes it again") from error
 
 
+@dataclass(frozen=True)
 class EncodedDataset:
-    """(latent, cond) pairs read from the cache. Even the list of them is on disk."""
+    """(latent, cond) pairs read from the cache."""
 
-    def __init__(self, cache: "EncodingCache") -> None:
-        self.cache, self.count, self.hash = cache, 0, hashlib.sha256()
-        self.index = tempfile.TemporaryFile(dir=cache.latents, buffering=0)  # noqa: SIM115
-
-    def append(self, image_key: bytes, text_key: bytes) -> None:
-        self.index.write(image_key + text_key)
-        self.hash.update(image_key + text_key)
-        self.count += 1
-
-    @property
-    def digest(self) -> str:
-        return self.hash.hexdigest()[:24]
+    cache: "EncodingCache"
+    picks: list[Pick]
+    load_ahead: ClassVar[bool] = True
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.picks)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensors]:
-        self.index.seek(range(self.count)[index] * 2 * KEY_BYTES, os.SEEK_SET)
-        keys = self.index.read(2 * KEY_BYTES)
-        return _load(_entry(self.cache.latents, keys[:KEY_BYTES]))["latent"], self.cache.prompt(keys[KEY_BYTES:])
+        pick = self.picks[index]
+        return _load(_entry(self.cache.latents, pick.digest))["latent"], self.cache.prompt(_text_key(pick.caption))
 
 
 class EncodingCache:
     def __init__(self, root: Path, images_key: str, text_key: str, text_length: int) -> None:
         """The keys stand for the image encoder and the text encoders, each with its settings."""
         self.latents, self.texts = root / f"latents-{VERSION}-{images_key}", root / f"text-{VERSION}-{text_key}"
-        self.text_length = text_length
-        self.latents.mkdir(parents=True, exist_ok=True)
+        self.root, self.text_length = root, text_length
 
     def prompt(self, key: bytes) -> Tensors:
         """One cond. Its "caption" is the key that `captions` turns back into text."""
@@ -106,71 +107,77 @@ class EncodingCache:
                 found.append(file.metadata()["caption"])
         return found
 
-    def _ensure_texts(self, captions: Iterable[str], encoder: Encoder, negative: bool = False) -> list[bytes]:
-        keyed = [(_key(bytes([negative]) + caption.encode()), caption) for caption in captions]
-        if missing := {key: caption for key, caption in keyed if not _entry(self.texts, key).exists()}:
-            encoded = encoder.encode_prompts(list(missing.values()), negative)
-            for row, (key, caption) in enumerate(missing.items()):
-                prompt = {name: value[row] for name, value in encoded.items()}
-                _store(
-                    _entry(self.texts, key),
-                    {"tokens": prompt["tokens"][prompt["mask"]]} if "mask" in prompt else prompt,
-                    caption,
-                )
-        return [key for key, _ in keyed]
-
     def negative(self, text: str, encoder: Encoder) -> Tensors:
-        return self.prompt(self._ensure_texts([text], encoder, negative=True)[0])
+        if not _is_whole(_entry(self.texts, key := _text_key(text, negative=True))):
+            self._encode_captions([text], encoder, negative=True)
+        return self.prompt(key)
 
-    def _ensure(
-        self, samples: Iterable[Sample], encoder: Encoder, broken: images.BrokenCount
-    ) -> Iterator[tuple[bytes, bytes]]:
-        """The keys of each usable sample, once it is in the cache."""
+    def _missing(self, picks: Sequence[Pick]) -> tuple[list[Pick], list[str]]:
+        images, captions = {pick.digest: pick for pick in picks}, dict.fromkeys(pick.caption for pick in picks)
+        return (
+            [pick for key, pick in images.items() if not _is_whole(_entry(self.latents, key))],
+            [caption for caption in captions if not _is_whole(_entry(self.texts, _text_key(caption)))],
+        )
 
-        def prepare(sample: Sample) -> tuple[bytes, Image | images.Broken | None]:
-            key = _key(content := sample.read())
-            if _entry(self.latents, key).exists():
-                return key, None
-            image = images.try_rgb(sample.name, content, encoder.size)
-            return key, image if isinstance(image, images.Broken) else images.square(image, encoder.size)
+    def _encode_captions(self, captions: list[str], encoder: Encoder, negative: bool = False) -> None:
+        encoded = encoder.encode_prompts(captions, negative)
+        for row, caption in enumerate(captions):
+            prompt = {name: value[row] for name, value in encoded.items()}
+            prompt = {"tokens": prompt["tokens"][prompt["mask"]]} if "mask" in prompt else prompt
+            if not all(value.isfinite().all() for value in prompt.values()):
+                raise FloatingPointError("a text encoder returned NaN: try another --dtype")
+            _store(_entry(self.texts, _text_key(caption, negative)), prompt, caption)
 
-        with ThreadPoolExecutor(4) as pool:
-            for batch in in_batches(samples, encoder.batch_for(8, 64)):
-                usable, fresh = [], {}
-                for sample, (key, image) in zip(batch, pool.map(prepare, batch), strict=True):
-                    if isinstance(image, images.Broken):
-                        broken.add(image)
-                        continue
-                    usable.append((key, sample.caption))
-                    if image is not None:
-                        fresh[key] = image
-                if fresh:
-                    latents = encoder.encode_images(images.as_bytes(fresh.values()) / 255)
-                    if not latents.isfinite().all():
-                        raise FloatingPointError("the VAE returned NaN: try another --dtype")
-                    for key, latent in zip(fresh, latents, strict=True):
-                        _store(_entry(self.latents, key), {"latent": latent})
-                yield from zip(
-                    [key for key, _ in usable], self._ensure_texts([c for _, c in usable], encoder), strict=True
-                )
+    def _encode(self, images: Selection, captions: list[str], encoder: Encoder) -> None:
+        if not (total := len(images) + len(captions)):
+            return
+        size = encoder.batch_for(8, 64)
+        with tqdm(desc="encoding", total=total, disable=processes.rank() > 0, mininterval=1) as bar:
+            for batch in images.batches(size, encoder.size, whole=False) if len(images) else ():
+                latents = encoder.encode_images(as_bytes(batch.values()) / 255)
+                if not latents.isfinite().all():
+                    raise FloatingPointError("the VAE returned NaN: try another --dtype")
+                for pick, latent in zip(batch, latents, strict=True):
+                    _store(_entry(self.latents, pick.digest), {"latent": latent})
+                bar.update(len(batch))
+            for texts in in_batches(captions, size):
+                self._encode_captions(texts, encoder)
+                bar.update(len(texts))
 
-    def fill(self, data: Path, encoder: Encoder, count: int, held_out: int) -> tuple[EncodedDataset, EncodedDataset]:
-        """Encodes what is not there yet. Returns the training set, and about `held_out` of the `count` samples.
+    def _check_room(self, chosen: Split, encoder: Encoder) -> None:
+        """Says how much will be written, from the size of one latent and a few captions, and refuses too much."""
+        images, captions = self._missing(chosen.training + chosen.held_out)
+        if not (images or captions):
+            return
+        needed = len(images) * encoder.encode_images(torch.zeros(1, 3, encoder.size, encoder.size)).nbytes
+        if measured := captions[:MEASURED_CAPTIONS]:
+            for texts in in_batches(measured, encoder.batch_for(8, 64)):
+                self._encode_captions(texts, encoder)
+            sizes = [_entry(self.texts, _text_key(caption)).stat().st_size for caption in measured]
+            needed += len(captions) * sum(sizes) // len(sizes)
+        self.root.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(self.root).free
+        statement = (
+            f"The run uses {len(chosen.training) + len(chosen.held_out):,} of {chosen.total:,} samples. Encoding "
+            f"{len(images):,} images and {len(captions):,} captions adds about {tqdm.format_sizeof(needed, 'B')} "
+            f"to {self.root}, which has {tqdm.format_sizeof(free, 'B')} free"
+        )
+        if needed > free:
+            raise OSError(f"{statement}: choose another --cache, or use fewer with --max-samples")
+        print(f"{statement}.", file=sys.stderr)
 
-        An image's hash decides its side, so that all its captions and copies fall on the same one.
-        """
-        quiet, broken = processes.rank() > 0, images.BrokenCount()
-        if processes.count() > 1:  # each process does its share first, and then finds the rest done
-            share = itertools.islice(read_samples(data), processes.rank(), None, processes.count())
-            for _ in self._ensure(
-                tqdm(share, "encoding a share", count // processes.count(), disable=quiet), encoder, broken
-            ):
-                pass
-            processes.gather(None)
-        sides = EncodedDataset(self), EncodedDataset(self)
-        for keys in self._ensure(
-            tqdm(read_samples(data), "encoding", count, disable=quiet, mininterval=1), encoder, broken
-        ):
-            sides[int.from_bytes(keys[0][:8]) < 2**64 * held_out / count].append(*keys)
-        broken.finish(len(sides[0]) + len(sides[1]))
-        return sides if len(sides[0]) else sides[::-1]
+    def fill(self, source: Source, chosen: Split, encoder: Encoder) -> tuple[EncodedDataset, EncodedDataset]:
+        """Encodes what is not there yet. Returns the training set and the held-out one, without the broken images."""
+        processes.on_first(lambda: self._check_room(chosen, encoder))
+        picks = chosen.training + chosen.held_out
+        # Each process does its share first, and then finds the rest done, unless it has a cache of its own.
+        for share in [picks[processes.rank() :: processes.count()], picks] if processes.count() > 1 else [picks]:
+            images, captions = self._missing(share)
+            self._encode(Selection(source, images, chosen.broken), captions, encoder)
+            processes.wait()
+        training, held_out = (
+            [pick for pick in side if _is_whole(_entry(self.latents, pick.digest))]
+            for side in (chosen.training, chosen.held_out)
+        )
+        chosen.broken.finish(len(training))
+        return EncodedDataset(self, training), EncodedDataset(self, held_out)

@@ -10,7 +10,7 @@ from fastguide.runtime.outputs import in_the_way
 def lock_folder(folder: Path, name: str = ".lock") -> FileLock:
     """Holds `folder` until released. The system drops the lock if the process dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    if (path := folder / name).exists() and path.stat().st_size:  # ours is empty, and locking empties a file
+    if (path := folder / name).exists() and path.stat().st_size:  # ours is empty, and locking may empty a file
         raise in_the_way(path)
     lock = FileLock(path, is_singleton=False)
     try:

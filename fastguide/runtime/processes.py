@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastguide.runtime.extras import require
+
 T = TypeVar("T")
 
 # One process may encode a data set or finish its share of an evaluation for hours while the others wait. NCCL's own
@@ -37,6 +39,7 @@ def join(device: torch.device) -> torch.device:
     """Joins the process group of `accelerate launch` or `torchrun`, if there is one. Returns this process's device."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 == count():
         return device
+    require("distributed")
     state = _state(cpu=device.type == "cpu", timeout=PATIENCE)
     if state.num_processes != count():  # accelerate would leave each process's gradients its own
         raise ValueError("accelerate cannot join this process group: start it with accelerate launch or torchrun")

@@ -57,6 +57,12 @@ def make_objective(name: str, task: Task, settings: Settings, seed: int) -> Obje
         return kind(task, settings, kind.new_schedule(task, settings))
 
 
+def samples_used(objective: str, settings: Settings) -> int:
+    """How many items of a data set a run can read. More would never be drawn."""
+    drawn = settings.steps * IMPLEMENTATIONS[objective].items(settings) * processes.count()
+    return max(drawn, *(getattr(settings, name, 0) for name in ("reference_size", "probe_size")))
+
+
 def _steps(
     trainer: Trainer, done: int, judge: Task | None, folder: RunFolder | None, signals: list[int]
 ) -> Iterator[dict[str, float]]:

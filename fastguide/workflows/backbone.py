@@ -1,48 +1,36 @@
 """A text-to-image pipeline as the flow model, encoders and decoder that training and evaluation need."""
 
-import gc
 import math
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch import Tensor, nn
 
 from fastguide.pipelines.adapters import ADAPTERS, call_default, pack, unpack
-from fastguide.pipelines.families import Prompt, embed, family_named
+from fastguide.pipelines.families import Prompt, embed
 from fastguide.runtime.processes import default_device
-from fastguide.workflows.options import ModelOptions
+from fastguide.workflows.loading import load_pipeline, text_to_image_family
+from fastguide.workflows.options import BackboneOptions, ModelOptions
+from fastguide.workflows.placement import taking_a_turn
 
 # Rows through the denoiser at once, at 512x512. The activations of a 1B transformer then take about 3 GB.
 ROWS_AT_512 = 64
 
 
-def load_pipeline(model: str, device: torch.device, dtype: str = "auto") -> Any:
-    """Loads a Hub id or a folder, after checking from its index alone that it is an image family that we know."""
-    if Path(model).exists() and not Path(model, "model_index.json").is_file():
-        raise FileNotFoundError(f"{model} is not a diffusers pipeline's folder: it has no model_index.json")
-    try:
-        index = DiffusionPipeline.load_config(model)
-    except (OSError, ValueError) as error:
-        raise FileNotFoundError(f"{model} is neither a pipeline's folder nor one that the Hub would serve") from error
-    family = family_named(str(index.get("_class_name")))
-    if family.name not in ADAPTERS or index["_class_name"] != family.pipelines[0]:
-        raise TypeError(f"the commands take text-to-image pipelines, and {model} is a {index['_class_name']}")
-    absent = {name: None for name, entry in index.items() if entry == [None, None]}
-    precision = getattr(torch, dtype) if dtype != "auto" else torch.bfloat16 if device.type == "cuda" else torch.float32
-    pipe = DiffusionPipeline.from_pretrained(model, dtype=precision, **absent)
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
-
-
 class Backbone:
     def __init__(
-        self, pipe: Any, device: torch.device, size: int | None = None, text_length: int | None = None
+        self,
+        pipe: Any,
+        device: torch.device,
+        size: int | None = None,
+        text_length: int | None = None,
+        offload: str = "auto",
     ) -> None:
         """`size` is the side of the square images, and by default the model's own."""
-        self.pipe, self.device, self.family = pipe, device, family_named(type(pipe).__name__)
+        self.pipe, self.device, self.offload = pipe, device, offload
+        self.family = text_to_image_family(type(pipe).__name__)
         self.adapter = ADAPTERS[self.family.name]
         side = pipe.transformer.config.get("sample_size") or 128
         self.size: int = size or pipe.vae.config.get("sample_size") or side * pipe.vae_scale_factor
@@ -75,18 +63,16 @@ class Backbone:
     def encode_prompts(self, texts: list[str], negative: bool = False) -> Prompt:
         return self.adapter.prompt(self.pipe, texts, self.text_length, negative)
 
-    def drop_text_encoders(self) -> None:
-        self.pipe.register_modules(**dict.fromkeys(self.components("text_encoder")))
-        gc.collect()
-        torch.cuda.empty_cache()
+    def turn_of(self, role: str, working_memory: float) -> AbstractContextManager[None]:
+        """In the block the VAE and the "text_encoder"s or the "transformer" have the device to themselves."""
+        return taking_a_turn(self.pipe, role, self.device, self.offload, working_memory)
 
     def _normalisation(self, like: Tensor) -> tuple[Tensor | float, Tensor | float]:
         """The VAE's latents are `ours * spread + centre`."""
         config = self.pipe.vae.config
         if self.family.name == "Qwen-Image":
-            return like.new_tensor(config.latents_std)[:, None, None], like.new_tensor(config.latents_mean)[
-                :, None, None
-            ]
+            spread, centre = like.new_tensor([config.latents_std, config.latents_mean])[..., None, None]
+            return spread, centre
         return 1 / config.scaling_factor, config.get("shift_factor") or 0.0
 
     @torch.no_grad()
@@ -130,11 +116,12 @@ class Backbone:
         return {"embed": embed, "adjust": packed}
 
 
-def load_backbone(model: str, options: ModelOptions, largest_default: int | None = None) -> Backbone:
+def backbone_of(pipe: Any, device: torch.device, options: BackboneOptions, largest_default: int = 0) -> Backbone:
     """`largest_default` caps the resolution where `options` sets none."""
+    size = options.resolution or min(native := Backbone(pipe, device).size, largest_default or native)
+    return Backbone(pipe, device, size, options.max_sequence_length, options.offload)
+
+
+def load_backbone(model: str, options: ModelOptions) -> Backbone:
     device = default_device()
-    pipe = load_pipeline(model, device, options.dtype)
-    native = Backbone(pipe, device).size
-    return Backbone(
-        pipe, device, options.resolution or min(native, largest_default or native), options.max_sequence_length
-    )
+    return backbone_of(load_pipeline(model, device, options), device, options)

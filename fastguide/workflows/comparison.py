@@ -26,9 +26,9 @@ from fastguide.runtime import processes
 from fastguide.runtime.fingerprints import fingerprint
 from fastguide.schedules import Schedule
 from fastguide.workflows.backbone import Backbone
-from fastguide.workflows.generation import generate
+from fastguide.workflows.generation import generate, ready_to_sample
 from fastguide.workflows.options import PAPER_NEGATIVE
-from fastguide.workflows.prompt_memory import PromptMemory, remember_prompts
+from fastguide.workflows.prompt_memory import PromptMemory
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Evaluation:
 
     def _measure(self, schedules: Mapping[str, Schedule]) -> dict[str, list[str]]:
         """A batch goes through all schedules in turn, so that its prompts are encoded once. Returns their parts."""
-        protocol, memory = self.protocol, remember_prompts(self.backbone.pipe.to(self.backbone.device))
+        protocol, memory = self.protocol, ready_to_sample(self.backbone)
         firsts, keys = range(0, len(self.prompts), protocol.batch_size), {}
         for name, each in schedules.items():
             key = fingerprint(self.key, protocol.steps, protocol.negative_prompt, each, each.kind, each.arguments())

@@ -1,8 +1,9 @@
 """Images from a pipeline's own call, under any schedule."""
 
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,34 @@ import torch
 from tqdm.auto import tqdm
 
 from fastguide.evaluation.plots import plot_omega
+from fastguide.pipelines.adapters import call_default
 from fastguide.pipelines.guide import guide
 from fastguide.pipelines.run import Report
-from fastguide.runtime.files import replacing
+from fastguide.runtime.files import prepare_folder, replacing
+from fastguide.runtime.outputs import in_the_way
 from fastguide.schedules import Schedule
 from fastguide.workflows.backbone import Backbone
-from fastguide.workflows.prompt_memory import remember_prompts
+from fastguide.workflows.placement import GIB, place_for_calls
+from fastguide.workflows.prompt_memory import PromptMemory, remember_prompts
 
 PLOTTED_PROMPTS = 10
+LISTING_FILE, PLOT_FILE = "metadata.jsonl", "omega.png"
+# By estimate, the denoiser's activations for 8 images of 1024x1024. Decoding one of them takes less.
+MEMORY_AT_1024 = 6 * GIB
+
+
+def ready_to_sample(backbone: Backbone) -> PromptMemory:
+    """Puts the pipeline on its device, as far as it fits beside what is there already, for calls of `generate`."""
+    working_memory = MEMORY_AT_1024 * max(backbone.size / 1024, 0.5) ** 2
+    place_for_calls(backbone.pipe, backbone.device, backbone.offload, working_memory)
+    backbone.pipe.vae.enable_slicing()
+    return remember_prompts(backbone.pipe)
+
+
+def negative_prompt_for(backbone: Backbone, schedule: Schedule, given: str | None) -> str:
+    """The one that is given, or else the schedule's own, or else the pipeline's."""
+    choices = given, schedule.provenance.negative_prompt, call_default(backbone.pipe, "negative_prompt"), ""
+    return next(choice for choice in choices if choice is not None)
 
 
 def generate(
@@ -51,6 +72,15 @@ def file_name(index: int, prompt: str) -> str:
     return f"{index:05}-{words}.png" if words else f"{index:05}.png"
 
 
+def check_sample_folder(out: Path, prompts: Sequence[str]) -> None:
+    prepare_folder(out)
+    if any(out.glob("*.png")):
+        raise FileExistsError(f"{out} already holds images: choose another --out")
+    for name in (LISTING_FILE, PLOT_FILE, *map(file_name, range(len(prompts)), prompts)):
+        if os.path.lexists(out / name):
+            raise in_the_way(out / name)
+
+
 def write_samples(
     backbone: Backbone,
     schedule: Schedule,
@@ -58,26 +88,33 @@ def write_samples(
     out: Path,
     seed: int,
     batch_size: int,
-    **options: Any,
+    num_inference_steps: int | None = None,
+    negative_prompt: str | None = None,
+    facts: Mapping[str, Any] | None = None,
 ) -> None:
-    """Image `i` has the seed `seed + i`. With its `metadata.jsonl`, the folder is a data set that `score` reads."""
-    remember_prompts(backbone.pipe.to(backbone.device))
+    """Image `i` has the seed `seed + i`. With its `metadata.jsonl`, the folder is a data set that `score` reads.
+
+    Each image's line there says how it was made, with any further `facts`.
+    """
+    ready_to_sample(backbone)
+    steps = num_inference_steps or call_default(backbone.pipe, "num_inference_steps")
+    negative = negative_prompt_for(backbone, schedule, negative_prompt)
+    facts = {"schedule": repr(schedule), "steps": steps, "negative_prompt": negative} | dict(facts or {})
     curves: dict[str, list[torch.Tensor]] = {}
     for first in tqdm(range(0, len(prompts), batch_size), desc="sampling", unit="batch"):
         batch = prompts[first : first + batch_size]
+        seeds = range(seed + first, seed + first + len(batch))
         images, report = generate(
-            backbone, schedule, batch, range(seed + first, seed + first + len(batch)), True, **options
+            backbone, schedule, batch, seeds, True, num_inference_steps=steps, negative_prompt=negative
         )
-        for index, (prompt, image, weights) in enumerate(
-            zip(batch, images, torch.stack(report.weights, 1), strict=True), first
-        ):
-            with replacing(out / file_name(index, prompt)) as temporary:
-                image.save(temporary)
-            with (out / "metadata.jsonl").open("a") as listing:
-                print(
-                    json.dumps({"file_name": file_name(index, prompt), "text": prompt, "seed": seed + index}),
-                    file=listing,
-                )
-            if prompt in curves or len(curves) < PLOTTED_PROMPTS:
-                curves.setdefault(prompt, []).append(weights)
-    plot_omega(report.times, {prompt: torch.stack(runs, 1) for prompt, runs in curves.items()}, out / "omega.png")
+        # The first batch creates the listing, so a second run that has started in this folder stops here.
+        with (out / LISTING_FILE).open("a" if first else "x") as listing:
+            for prompt, own_seed, image, weights in zip(
+                batch, seeds, images, torch.stack(report.weights, 1), strict=True
+            ):
+                with replacing(out / (name := file_name(own_seed - seed, prompt))) as temporary:
+                    image.save(temporary)
+                print(json.dumps({"file_name": name, "text": prompt, "seed": own_seed} | facts), file=listing)
+                if prompt in curves or len(curves) < PLOTTED_PROMPTS:
+                    curves.setdefault(prompt, []).append(weights)
+    plot_omega(report.times, {prompt: torch.stack(runs, 1) for prompt, runs in curves.items()}, out / PLOT_FILE)

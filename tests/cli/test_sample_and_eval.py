@@ -30,7 +30,7 @@ def test_an_image_depends_on_its_seed_and_not_on_its_batch(folders, run, tmp_pat
     [
         (["--schedule", "interval:3"], "interval:OMEGA,START,STOP"),
         (["--strength", 1], "no strength dial"),
-        (["--schedule", "nowhere"], "not a schedule"),
+        (["--schedule", "nowhere"], "nowhere does not exist"),
     ],
 )
 def test_sample_refusals(options, message, folders, run, tmp_path):

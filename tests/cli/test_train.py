@@ -115,6 +115,6 @@ def test_a_second_run_is_refused_while_the_first_loads_and_ctrl_c_is_one_line(fo
         refusals.append(run(*command(folders, tmp_path), fails=True).stderr)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("fastguide.workflows.training.load_backbone", load)
+    monkeypatch.setattr("fastguide.workflows.loading.load_pipeline", load)
     assert run(*command(folders, tmp_path), fails=True).stderr == "Error: interrupted\n"
     assert "another run is using" in refusals[0]

@@ -10,6 +10,8 @@ from tests.reference import random_schedule
 
 d = pytest.importorskip("diffusers")
 from fastguide.data.cache import EncodingCache  # noqa: E402
+from fastguide.data.samples import Source  # noqa: E402
+from fastguide.data.split import split  # noqa: E402
 from fastguide.pipelines.adapters import pack  # noqa: E402
 from fastguide.sampling.euler import time_grid  # noqa: E402
 from fastguide.sampling.flow import Flow  # noqa: E402
@@ -26,7 +28,8 @@ def test_sampling_from_the_cache_equals_the_guided_pipeline(family, tmp_path):
         pipe.scheduler = d.FlowMatchEulerDiscreteScheduler()
     backbone = Backbone(pipe, CPU, tiny.SIZE)
     cache = EncodingCache(tmp_path, "images", "text", backbone.text_length)
-    dataset, _ = cache.fill(tiny.write_dataset(tmp_path / "data", 2), backbone, 2, 0)
+    source = Source(tiny.write_dataset(tmp_path / "data", 2))
+    dataset, _ = cache.fill(source, split(source, 2, 0), backbone)
     latents, cond = torch.utils.data.default_collate([dataset[0], dataset[1]])
 
     noise = torch.randn_like(latents)

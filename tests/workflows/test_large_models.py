@@ -1,0 +1,126 @@
+"""Loading and placing models. The meta device stands in for a GPU where only the placing is looked at."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+import fastguide as fg
+
+d = pytest.importorskip("diffusers")
+from fastguide.workflows import placement  # noqa: E402
+from fastguide.workflows.backbone import Backbone  # noqa: E402
+from fastguide.workflows.generation import generate, ready_to_sample  # noqa: E402
+from fastguide.workflows.loading import load_pipeline  # noqa: E402
+from fastguide.workflows.options import ModelOptions  # noqa: E402
+from tests import tiny  # noqa: E402
+
+CPU, GPU, GIB = torch.device("cpu"), torch.device("meta"), 1 << 30
+
+
+class Model(torch.nn.Module):
+    """So many GiB of weights, which only notes where it is sent."""
+
+    def __init__(self, gib):
+        super().__init__()
+        self.register_buffer("weights", torch.empty(int(gib * GIB), dtype=torch.uint8, device="meta"))
+        self.device = CPU
+
+    def to(self, device):
+        self.device = device
+
+
+def sized(encoders, transformer):
+    parts = {"text_encoder": Model(encoders), "transformer": Model(transformer), "vae": Model(0.2)}
+    return Mock(components=parts, **parts)
+
+
+@pytest.mark.parametrize(
+    ("encoders", "transformer", "free", "expected"),
+    [
+        (9, 22, 78, "to"),
+        (9, 22, 31, "enable_model_cpu_offload"),
+        (9, 22, 23, "enable_sequential_cpu_offload"),
+        (10.4, 4.6, 20, "enable_model_cpu_offload"),
+    ],
+)
+def test_sampling_takes_the_fastest_placement_that_fits(encoders, transformer, free, expected, monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda device: free * GIB)
+    placement.place_for_calls(pipe := sized(encoders, transformer), GPU, "auto", 6 * GIB)
+    assert [call[0] for call in pipe.method_calls] == [expected]
+
+
+@pytest.mark.parametrize(("free", "streamed"), [(38, False), (23, True)])
+def test_in_training_the_encoders_and_the_denoiser_take_turns(free, streamed, monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda device: free * GIB)
+    monkeypatch.setattr(placement, "cpu_offload", stream := Mock())
+    pipe = sized(9, 22)
+    pipe.text_encoder.to(GPU)
+
+    def places():
+        return [model.device for model in pipe.components.values()]
+
+    with placement.taking_a_turn(pipe, "text_encoder", GPU, "auto", 3 * GIB):
+        assert places() == [GPU, CPU, GPU]
+    with placement.taking_a_turn(pipe, "transformer", GPU, "auto", 15 * GIB):
+        assert places() == [CPU, CPU if streamed else GPU, GPU]
+        assert stream.called == streamed
+    assert places() == [GPU, CPU, CPU]
+
+
+@pytest.mark.parametrize("family", tiny.IMAGE_FAMILIES)
+def test_images_are_decoded_one_at_a_time_and_stay_the_same(family):
+    backbone, decoded = Backbone(tiny.pipeline(family), CPU, tiny.SIZE), []
+    backbone.pipe.vae.decoder.register_forward_pre_hook(lambda _, inputs: decoded.append(len(inputs[0])))
+
+    def images():
+        found, _ = generate(backbone, fg.Constant(2), ["a cat", "a dog"], [0, 1], num_inference_steps=2)
+        return torch.tensor([list(image.tobytes()) for image in found])
+
+    whole = images()
+    ready_to_sample(backbone)
+    assert (images() - whole).abs().max() <= 1
+    assert decoded == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "dtype", "transformer", "others"),
+    [
+        ("sana", "cuda", "auto", torch.float32, torch.bfloat16),
+        ("sana", "cuda", "float16", torch.float16, torch.bfloat16),
+        ("sd3", "mps", "auto", torch.bfloat16, torch.bfloat16),
+        ("sd3", "cpu", "auto", torch.float32, torch.float32),
+    ],
+)
+def test_each_component_gets_its_dtype(family, device, dtype, transformer, others, tmp_path):
+    tiny.pipeline(family).save_pretrained(tmp_path)
+    pipe = load_pipeline(str(tmp_path), torch.device(device), ModelOptions(dtype=dtype))
+    assert (pipe.transformer.dtype, pipe.vae.dtype, pipe.text_encoder.dtype) == (transformer, others, others)
+    backbone = Backbone(pipe, CPU, tiny.SIZE)
+    assert len(generate(backbone, fg.Constant(2), ["a cat"], [0], num_inference_steps=2)[0]) == 1
+
+
+@pytest.fixture
+def download(monkeypatch, tmp_path):
+    """Stands in for the Hub, which has only gated models."""
+    from huggingface_hub.errors import GatedRepoError
+
+    monkeypatch.chdir(tmp_path)
+    mock = Mock(side_effect=GatedRepoError("401", response=Mock(headers={})))
+    monkeypatch.setattr("diffusers.configuration_utils.hf_hub_download", mock)
+    return mock
+
+
+@pytest.mark.usefixtures("download")
+@pytest.mark.parametrize("name", ["owner/model", "hf://owner/model"])
+def test_a_gated_model_says_to_log_in(name):
+    with pytest.raises(PermissionError, match=r"^owner/model is gated.*hf auth login"):
+        load_pipeline(name, CPU, ModelOptions())
+
+
+@pytest.mark.parametrize(("model", "lora"), [("runs/pipelin", ""), ("pipeline", ""), ("a/b/c", ""), ("a/b", "a/lora")])
+def test_a_mistyped_folder_is_not_sought_on_the_hub(model, lora, download, tmp_path):
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        load_pipeline(model, CPU, ModelOptions(lora=lora))
+    download.assert_not_called()
