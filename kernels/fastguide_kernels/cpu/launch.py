@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from fastguide_kernels import formulas
-from fastguide_kernels.cpu import lanes, passes, system, tiles, walk
+from fastguide_kernels.cpu import lanes, passes, results, threads, tiles, walk
 from fastguide_kernels.cpu.passes import SLOTS, UNCOND, X
-from fastguide_kernels.operands import MAX_HISTORY, Gradients, Network, Operands, Scalar
+from fastguide_kernels.operands import MAX_HISTORY, Architecture, Gradients, Network, Operands, Scalar
 from fastguide_kernels.reference import network
 from fastguide_kernels.strides import Strides, coalesce
 
@@ -23,6 +23,8 @@ Latent = tuple[torch.dtype, Strides] | None
 _EULER = (1.0, 1.0, 0.0, *[0.0] * MAX_HISTORY)
 _NO_TENSORS = (0,) * 6
 _NO_RULE = ("", 0.0, 0.0)
+KEPT_NETWORKS = 4
+_layers: dict[tuple[int, Architecture, int], network.Layers] = {}
 
 
 class _Kind:
@@ -35,6 +37,7 @@ class _Kind:
         self.elements = self.batch * size
         self.sums = ctypes.c_double * (self.batch * math.ceil(size / walk.CHUNK) * walk.SUMS)
         self.pack = struct.Struct(f"11q{walk.CALL_BYTES // 8 - 11}d{len(latents)}q{8 * (SLOTS - len(latents))}x").pack
+        self.stats_like = torch.empty(self.batch, 5, dtype=torch.float32, device="cpu")  # the quickest way to allocate
         self.layout = _layout(shape, latents)
 
         forms = [FORMS[latent[0]] if latent else lanes.ABSENT for latent in latents]
@@ -78,16 +81,21 @@ def _layout(shape: torch.Size, latents: Sequence[Latent]) -> np.ndarray:
     return layout
 
 
-def _run(work: str, o: Operands, latents: tuple[Tensor | None, ...], stats: Tensor | None, first_sum: int = 0) -> None:
+def _run(
+    work: str, o: Operands, latents: tuple[Tensor | None, ...], with_stats: bool, first_sum: int = 0
+) -> Tensor | None:
+    """Returns the statistics, if they are wanted."""
     _, cond, _, omega, offset, start, end, convention, rule, _, _, memory = o
     if work == "stats":
         omega, rule = 0.0, None
     name, first, second = rule or _NO_RULE
-    described, addresses = [], []
+    described: list[Latent] = []
+    addresses = []
     for latent in latents:
         described.append(None if latent is None else (latent.dtype, latent.stride()))
         addresses.append(0 if latent is None else latent.data_ptr())
-    kind = _kind(work, cond.shape, tuple(described), convention.lean != 0, name, stats is not None)
+    kind = _kind(work, cond.shape, tuple(described), convention.lean != 0, name, with_stats)
+    stats = torch.empty_like(kind.stats_like) if with_stats else None
 
     if type(omega) is type(start) is type(end) is float:
         scalars: Sequence[float] = (*_NO_TENSORS, omega + offset, start, end)
@@ -95,8 +103,9 @@ def _run(work: str, o: Operands, latents: tuple[Tensor | None, ...], stats: Tens
         doubles = [v.double() if isinstance(v, Tensor) else v for v in (omega, start, end)]  # alive until the end
         scalars = _scalars(doubles, offset)  # type: ignore[arg-type]
     mix = _EULER if memory is None else (0.0, *memory.mix[:2], *memory.mix.history, *_EULER[3 + len(memory.history) :])
-    head = kind.address, system.PARALLEL, system.threads_for(kind.elements), 0 if stats is None else stats.data_ptr()
+    head = kind.address, threads.PARALLEL, threads.count_for(kind.elements), 0 if stats is None else stats.data_ptr()
     kind.run(kind.pack(*head, first_sum, *scalars, *convention, first, second, *mix, *addresses), kind.sums())
+    return stats
 
 
 def _scalars(values: Sequence[Scalar], offset: float) -> list[float]:
@@ -106,34 +115,40 @@ def _scalars(values: Sequence[Scalar], offset: float) -> list[float]:
     return [*addresses, *strides, numbers[0] + offset, *numbers[1:]]
 
 
-def _new_stats(cond: Tensor) -> Tensor:
-    return cond.new_empty((cond.shape[0], 5), dtype=torch.float32)
-
-
 def stats(o: Operands, private: bool = False) -> Tensor:
-    _run("stats", o, o[:3], result := _new_stats(o.cond))
-    return result
+    return _run("stats", o, o[:3], True)  # type: ignore[return-value]
+
+
+def _network_weights(given: Network, geometry: Tensor, size: int, same_times: bool) -> Tensor:
+    """The reference's network. Views of the live weights cannot go stale, so those of the last networks are kept."""
+    weights, embedding, architecture = given
+    if weights.dtype != torch.float32:
+        return network.omega(given, geometry, size, same_times)
+    with torch.inference_mode():
+        key = weights.data_ptr(), architecture, size
+        if (layers := _layers.get(key)) is None:
+            if len(_layers) >= KEPT_NETWORKS:
+                _layers.clear()
+            layers = _layers[key] = network.prepare(weights.detach(), architecture, size)
+        return network.evaluate(layers, embedding, geometry, same_times)
 
 
 def step(o: Operands, private: bool = False) -> tuple[Tensor, Tensor | None]:
     """One pass for a given weight, after another that only reads if there is a rule or a network."""
-    x, cond, uncond, omega, _, _, _, _, _, with_stats, out, memory = o
+    x, cond, uncond, omega, _, start, end, _, _, with_stats, out, memory = o
     if type(omega) is Network:
-        geometry = stats(o)
-        weights = network.omega(omega, geometry, math.prod(cond.shape[1:]))
+        geometry, same_times = stats(o), not (getattr(start, "ndim", 0) or getattr(end, "ndim", 0))
+        weights = _network_weights(omega, geometry, math.prod(cond.shape[1:]), same_times)
         return step(o._replace(omega=weights, with_stats=False))[0], geometry if with_stats else None
     if out is None:
-        out = system.empty_like(cond if x is None else x)
-    result = _new_stats(cond) if with_stats else None
+        out = results.empty_like(cond if x is None else x)
     if memory is None:
-        _run("step", o, (x, cond, uncond, out), result)
-    else:
-        _run("mix", o, (x, cond, uncond, out, memory.keep, *memory.history), result)
-    return out, result
+        return out, _run("step", o, (x, cond, uncond, out), with_stats)
+    return out, _run("mix", o, (x, cond, uncond, out, memory.keep, *memory.history), with_stats)
 
 
 def backward(o: Operands, gradients: Gradients) -> None:
     """Fills the given `gradients` of a plain step. `o.x` is the gradient of its result."""
     *of_latents, of_omega = gradients
     velocities = (None, None) if of_omega is None else (o.cond, o.uncond)
-    _run("backward", o, (o.x, *velocities, *of_latents), None, 0 if of_omega is None else of_omega.data_ptr())
+    _run("backward", o, (o.x, *velocities, *of_latents), False, 0 if of_omega is None else of_omega.data_ptr())

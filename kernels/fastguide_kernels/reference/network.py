@@ -4,6 +4,7 @@ The vector is flat so that a kernel reads the live parameters through one pointe
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,8 @@ from fastguide_kernels.operands import (
     Architecture,
     Network,
 )
+
+Times = tuple[Tensor, Tensor]
 
 
 def layout(architecture: Architecture) -> dict[str, tuple[int, ...]]:
@@ -48,12 +51,35 @@ def unpack(weights: Tensor, architecture: Architecture) -> dict[str, Tensor]:
     return {name: part.view(shape) if len(shape) > 1 else part for (name, shape), part in named}
 
 
-def fourier(times: Tensor) -> Tensor:
-    """[..., K] times -> [..., K * FOURIER_WIDTH]: for each time its sines, then its cosines."""
+def _frequencies(like: Tensor) -> Tensor:
     half = FOURIER_WIDTH // 2
-    frequencies = FOURIER_SCALE * FOURIER_PERIOD ** (-torch.arange(half, device=times.device, dtype=times.dtype) / half)
-    angles = times[..., None] * frequencies
+    return FOURIER_SCALE * FOURIER_PERIOD ** (-torch.arange(half, device=like.device, dtype=like.dtype) / half)
+
+
+def fourier(times: Tensor, frequencies: Tensor | None = None) -> Tensor:
+    """[..., K] times -> [..., K * FOURIER_WIDTH]: for each time its sines, then its cosines."""
+    angles = times.unsqueeze(-1) * (_frequencies(times) if frequencies is None else frequencies)
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2)
+
+
+class Layers(NamedTuple):
+    """All that the network needs besides its inputs. The weights are views, and the rest depends on none of them."""
+
+    w: dict[str, Tensor]
+    trunk: tuple[Tensor, ...]  # its columns for the time, text and statistics branches
+    architecture: Architecture
+    frequencies: Tensor
+    seen: Tensor  # [5]: which statistics the network sees
+    centre: Tensor  # [5]: turns norms into root mean squares, so that one network serves every resolution
+
+
+def prepare(weights: Tensor, architecture: Architecture, size: int) -> Layers:
+    """For latents with `size` elements a sample."""
+    w, index = unpack(weights, architecture), torch.arange(5, device=weights.device)
+    seen = (index >= (0 if architecture.sees_state else 3)) & (index < (4 if architecture.window else 5))
+    centre = (index < 2).to(weights.dtype) * (0.5 * math.log(max(size, 1)))
+    trunk = w["trunk.weight"].split([WIDTH, WIDTH, STATS_WIDTH], dim=1)
+    return Layers(w, trunk, architecture, _frequencies(weights), seen, centre)
 
 
 def _normalised(w: dict[str, Tensor], name: str, h: Tensor) -> Tensor:
@@ -85,29 +111,18 @@ def _span(stats: Tensor) -> tuple[Tensor, Tensor]:
     return 1 - remaining, dt
 
 
-def omega(
-    network: Network, stats: Tensor, size: int, same_times: bool = False, times: tuple[Tensor, Tensor] | None = None
+def evaluate(
+    layers: Layers, embedding: Tensor, stats: Tensor, same_times: bool = False, times: Times | None = None
 ) -> Tensor:
-    """[..., 5] statistics of latents with `size` elements a sample -> [...] weights, in the dtype of `stats`.
-
-    The embedding broadcasts against them, so the text branch runs once a prompt. The time branch runs once if all
-    samples have the `same_times`, or T times given `times`: [T, 5] statistics, and a [..., T] one-hot choice of them.
-    """
-    architecture = network.architecture
-    w = unpack(network.weights.to(stats.dtype), architecture)
-    from_time, from_text, from_geometry = w["trunk.weight"].split([WIDTH, WIDTH, STATS_WIDTH], dim=1)
-    sees_dt = not architecture.window
-    log_norms, cosine, log_remaining, log_dt = stats.split([2, 1, 1, 1], dim=-1)
-    seen_log_dt = log_dt if sees_dt else torch.zeros_like(log_dt)  # a step may have no length
-    # Norms become root mean squares, so that one network serves every resolution.
-    state = torch.cat([log_norms - 0.5 * math.log(max(size, 1)), cosine], dim=-1) * architecture.sees_state
-
+    """`omega` for layers that are already prepared."""
+    w, (from_time, from_text, from_geometry), architecture, frequencies, seen, centre = layers
     with torch.autocast(stats.device.type, enabled=False):
         s, dt = _span(times[0] if times else stats[:1] if same_times else stats)
-        time = F.silu(_dense(w, "time", fourier(torch.stack([s, s + sees_dt * dt, sees_dt * dt], dim=-1))))
+        clock = [s, s, torch.zeros_like(s)] if architecture.window else [s, s + dt, dt]
+        time = F.silu(_dense(w, "time", fourier(torch.stack(clock, dim=-1), frequencies)))
         time = F.linear(time, from_time, w["trunk.bias"])
-        text = F.silu(_dense(w, "text", network.embedding.to(stats.dtype)))
-        geometry = F.silu(_dense(w, "stats", torch.cat([state, log_remaining, seen_log_dt], dim=-1)))
+        text = F.silu(_dense(w, "text", embedding.to(stats.dtype)))
+        geometry = F.silu(_dense(w, "stats", torch.where(seen, stats - centre, 0.0)))
         h = F.linear(geometry, from_geometry) + F.linear(text, from_text) + (times[1] @ time if times else time)
         h = F.silu(_normalised(w, "trunk", h))
         for i in range(RESIDUAL_BLOCKS):
@@ -115,5 +130,16 @@ def omega(
         weight = F.softplus(F.linear(h, w["head.weight"], w["head.bias"])).squeeze(-1)
     if not architecture.window:
         return weight
-    s, dt = _span(stats)
+    if times:
+        s, dt = _span(stats)
     return weight * _overlap(architecture, w, text, s, s + dt)
+
+
+def omega(network: Network, stats: Tensor, size: int, same_times: bool = False, times: Times | None = None) -> Tensor:
+    """[..., 5] statistics of latents with `size` elements a sample -> [...] weights, in the dtype of `stats`.
+
+    The embedding broadcasts against them, so the text branch runs once a prompt. The time branch runs once if all
+    samples have the `same_times`, or T times given `times`: [T, 5] statistics, and a [..., T] one-hot choice of them.
+    """
+    layers = prepare(network.weights.to(stats.dtype), network.architecture, size)
+    return evaluate(layers, network.embedding, stats, same_times, times)

@@ -1,0 +1,19 @@
+"""The threads of a step are those of PyTorch's own OpenMP runtime.
+
+They are still awake after the model's last operation, and a second pool, such as Numba's, would have to fight them for
+the cores. A build of PyTorch without `GOMP_parallel` gets one thread.
+"""
+
+import ctypes
+
+import torch
+
+import fastguide_kernels
+
+PARALLEL: int = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
+MIN_ELEMENTS = 1 << 16
+
+
+def count_for(elements: int) -> int:
+    """All of PyTorch's threads or one, since OpenMP ends those that a team leaves out."""
+    return torch.get_num_threads() if elements >= MIN_ELEMENTS and PARALLEL and not fastguide_kernels.forked else 1
