@@ -16,13 +16,9 @@ bench: .venv/dev.installed
 	mkdir -p runs
 	$(BIN)/pytest benchmarks --benchmark-json runs/benchmarks.json
 
-# Installs nothing: python3 needs torch, Triton, safetensors, tqdm, hypothesis, pytest-xdist and pytest-benchmark.
+# Installs nothing, and names whatever python3 lacks.
 gpu-check:
-	python3 -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a GPU")'
-	python3 -m pytest -q -n 8 tests/kernels tests/test_step.py tests/test_rules.py tests/test_gradients.py \
-		tests/training/test_compile.py --deselect tests/kernels/test_compile.py
-	mkdir -p runs
-	python3 -m pytest -q benchmarks --quick --benchmark-json runs/benchmarks.json
+	python3 -m benchmarks.gpu_check
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || python3 -m venv .venv

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.measure import DEVICE, as_graph, peak_bytes, synchronize
 
-PACKAGES = ("torch", "triton", "diffusers")
+PACKAGES = ("torch", "triton", "numba", "diffusers")
 
 
 def pytest_addoption(parser):

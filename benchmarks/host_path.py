@@ -8,8 +8,7 @@ import timeit
 import torch
 
 import fastguide as fg
-from fastguide.step import arguments
-from fastguide_kernels import launch, plan
+from fastguide_kernels.gpu import launcher
 from tests.kernels import offline
 
 
@@ -26,18 +25,12 @@ def parts(omega, with_stats):
         return fg.guided_euler_step(x, cond, uncond, **options)
 
     times = {}
-    for name, plan.RELAUNCH in {"whole call": False, "whole call, relaunch": True}.items():
+    for name, launcher.RELAUNCH in {"through Triton's dispatch": False, "whole call": True}.items():
+        launcher.launcher_for.cache_clear()
         times[name] = microseconds(step)
-    real, plan.Plan.launch = plan.Plan.launch, lambda *_: None
-    times["before Triton"] = microseconds(step)
-    plan.Plan.launch = real
-    times["of that, allocating"] = microseconds(lambda: (torch.empty_like(x), with_stats and launch._new_stats(x)))
-    times["of that, checks"] = microseconds(
-        lambda: (
-            arguments.check_latents(x, cond, uncond),
-            arguments.checked_times(None, None, 0.5, 0.25, x, with_stats),
-        )
-    )
+    real, launcher.Launcher.launch = launcher.Launcher.launch, lambda *_: None
+    times["before the launch"] = microseconds(step)
+    launcher.Launcher.launch = real
     return times
 
 

@@ -10,6 +10,28 @@ def plain(x, cond, uncond, omega, sigma, sigma_next):
     return x + (sigma_next - sigma) * (cond + omega * (cond - uncond))
 
 
+def _dot(a, b):
+    return (a * b).sum(tuple(range(1, a.ndim)), keepdim=True)
+
+
+def rescale(x, cond, uncond, omega, sigma, sigma_next, phi=0.7):
+    guided, dims = cond + omega * (cond - uncond), tuple(range(1, x.ndim))
+    ratio = cond.std(dims, keepdim=True) / guided.std(dims, keepdim=True)
+    return x + (sigma_next - sigma) * guided * (1 + phi * (ratio - 1))
+
+
+def zero_star(x, cond, uncond, omega, sigma, sigma_next):
+    return plain(x, cond, uncond * (_dot(cond, uncond) / (_dot(uncond, uncond) + 1e-8)), omega, sigma, sigma_next)
+
+
+def apg(x, cond, uncond, omega, sigma, sigma_next, eta=0.5, threshold=15.0):
+    """With all three sums in one pass, which diffusers' guider does not do."""
+    delta = cond - uncond
+    weight = omega * (threshold / _dot(delta, delta).sqrt()).clamp(max=1)
+    along = (eta - 1) * _dot(cond, delta) / _dot(cond, cond)
+    return x + (sigma_next - sigma) * (cond + weight * (delta + along * cond))
+
+
 def _stats(cond_norm, delta_norm, x_norm, x_delta, sigma, sigma_next):
     times = torch.stack([sigma, sigma - sigma_next]).log().expand(len(x_norm), 2)
     state = torch.stack([cond_norm.log(), delta_norm.log(), -x_delta / (x_norm * delta_norm)], dim=1)

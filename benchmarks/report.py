@@ -5,6 +5,7 @@ python -m benchmarks.report compare RUN   # fails if a ratio to a peer has falle
 """
 
 import argparse
+import importlib.util
 import json
 import re
 import statistics
@@ -69,14 +70,29 @@ def cell(row, ours):
     return f"{time}{ratio}, {row['peak_bytes'] / 2**20:.1f} MiB"
 
 
-def page(run):
+def summary(run):
+    """For each work and dtype, the speed-up over whichever peer is fastest in each case."""
+    lines = ["## Against the fastest peer\n", "| work | geometric mean | worst case | best case |", "|---" * 4 + "|"]
+    best = defaultdict(dict)
+    for (work, peer), cases in speedups(run).items():
+        for case, ratio in cases.items() if peer != "copy" else ():
+            ratios = best[", ".join([work, *re.findall(r"b?float\d+", case)])]
+            ratios[case] = min(ratio, ratios.get(case, ratio))
+    for name, ratios in best.items():
+        figures = statistics.geometric_mean(ratios.values()), min(ratios.values()), max(ratios.values())
+        lines.append(f"| {name} | {' | '.join(f'{figure:.2f}x' for figure in figures)} |")
+    return lines
+
+
+def page(run, plotted):
     versions = ", ".join(f"{name} {version}" for name, version in sorted(run["machine"].items()) if name != "device")
     lines = [
         f"# Results: {run['machine']['device']}\n",
         f"Written by `python -m benchmarks.report keep`, with {versions}. [The method](../benchmarks.md).\n",
         "A cell is microseconds a call (wall time, then graph replay on a GPU), its time over fastguide's, and its "
         "peak memory. Above 1x, fastguide is faster. GB/s is the work's least traffic over fastguide's wall time.\n",
-        f"![Speed-ups]({name_of(run)}.png)",
+        *[f"![Speed-ups]({name_of(run)}.png)\n"] * plotted,
+        *summary(run),
     ]
     for work, cases in by_work(run).items():
         candidates = list(dict.fromkeys(name for rows in cases.values() for name in rows))
@@ -119,8 +135,10 @@ def keep(run):
         folder.mkdir(exist_ok=True)
     rows = ",\n".join(map(json.dumps, run["rows"]))
     path.write_text(f'{{"machine": {json.dumps(run["machine"])}, "rows": [\n{rows}\n]}}\n')
-    (PAGES / f"{name_of(run)}.md").write_text(page(run))
-    plot(run, PAGES / f"{name_of(run)}.png")
+    plotted = importlib.util.find_spec("matplotlib") is not None
+    (PAGES / f"{name_of(run)}.md").write_text(page(run, plotted))
+    if plotted:
+        plot(run, PAGES / f"{name_of(run)}.png")
 
 
 def main():

@@ -16,22 +16,29 @@ SIGMAS = torch.linspace(1, 0, 29)
 thorough = pytest.mark.thorough
 SHAPES = [
     pytest.param((1, 16, 128, 128), id="sd3"),
-    pytest.param((1, 4096, 64), id="flux", marks=thorough),
+    pytest.param((1, 4, 64, 64), id="sd15", marks=thorough),
     pytest.param((1, 16, 21, 90, 160), id="wan", marks=thorough),
     pytest.param((128, 16, 64, 64), id="paper-batch", marks=thorough),
-    pytest.param((9, 16, 21, 90, 160), id="wan-batch"),
+    pytest.param((9, 16, 21, 90, 160), id="wan-batch", marks=pytest.mark.skipif(DEVICE == "cpu", reason="slow peers")),
     pytest.param((3, 5, 97, 101), id="odd", marks=thorough),
     pytest.param((7, 3, 1111, 1111), id="odd-large", marks=thorough),
 ]
 DTYPES = [pytest.param(torch.bfloat16, id="bf16"), pytest.param(torch.float32, id="fp32", marks=thorough)]
 RULES = {"rescale": fg.Rescale(0.7), "zero-star": fg.ZeroStar(), "apg": fg.APG(eta=0.5)}
-OURS = ["fastguide"] + (["fastguide, device times", "fastguide, relaunch"] if DEVICE == "cuda" else [])
+FORMULAS = {
+    "plain": peers.plain,
+    "statistics": peers.with_stats,
+    "rescale": peers.rescale,
+    "zero-star": peers.zero_star,
+    "apg": peers.apg,
+}
+OURS = ["fastguide"] + (["fastguide, device times"] if DEVICE == "cuda" else [])
 # Each work's least traffic in latents, and its peers.
 WORKS = {
     "plain": (4, ["diffusers", "eager", "compiled"]),
     "statistics": (4, ["eager", "eager, in place", "compiled"]),
     "learned": (7, ["eager", "compiled"]),
-    **{name: (6, ["diffusers"]) for name in RULES},
+    **{name: (6, ["diffusers", "compiled"]) for name in RULES},
 }
 ROWS = [(work, candidate) for work, (_, others) in WORKS.items() for candidate in [*OURS, *others, "copy"]]
 
@@ -77,9 +84,7 @@ def make_step(work, candidate, operands, bound):
     if work == "learned":
         peer, number = peers.Learned(bound.schedule, bound.condition), math.log(operands[0][0].numel())
     else:
-        peer = (
-            peers.plain if work == "plain" else peers.with_stats_in_place if "place" in candidate else peers.with_stats
-        )
+        peer = peers.with_stats_in_place if "place" in candidate else FORMULAS[work]
     if candidate == "compiled":
         torch.compiler.reset()
         peer, on_device = torch.compile(peer, fullgraph=True, dynamic=False), [v.clone() for v in on_device]
@@ -106,7 +111,7 @@ def operands(request, shape):
 
 
 @pytest.mark.parametrize(("work", "candidate"), ROWS)
-def test_step(operands, work, candidate, measure, monkeypatch):
+def test_step(operands, work, candidate, measure):
     x = operands[0]
     moved = WORKS[work][0] * x.nbytes
     if candidate == "copy":
@@ -115,21 +120,20 @@ def test_step(operands, work, candidate, measure, monkeypatch):
         def step(i):
             return target.copy_(source)
     else:
-        if DEVICE == "cuda":
-            monkeypatch.setattr("fastguide_kernels.plan.RELAUNCH", "relaunch" in candidate)
         bound = random_schedule(768).bind(torch.randn(len(x), 768, device=DEVICE))
         step = make_step(work, candidate, operands, bound)
         check(step(3), ours(work, [v.float() for v in operands], bound, SIGMAS.tolist(), "torch")(3), x.dtype)
 
     steps = itertools.cycle(range(len(SIGMAS) - 1))
     small = x.numel() <= 2_000_000
+    slow = DEVICE == "cpu" and not small and candidate.startswith(("eager", "diffusers"))
     measure(
         lambda: step(next(steps)),
         work=work,
         case=f"{'x'.join(map(str, x.shape))} {str(x.dtype).removeprefix('torch.')}",
         candidate=candidate,
         calls=100 if DEVICE == "cuda" else 20 if small else 1,
-        rounds=15 if small or DEVICE == "cuda" else 3,
+        rounds=3 if slow else 15,
         moved=moved,
         replay=True,
     )

@@ -75,6 +75,25 @@ assert os.waitpid(child, 0)[1] == 0 and step()
     )
 
 
+def test_a_large_result_reuses_memory_only_when_no_view_of_it_is_left():
+    x = torch.ones(2, 4, 512, 512).contiguous(memory_format=torch.channels_last)
+
+    def step(t):
+        return fg.guided_euler_step(x, x, None, omega=0, s=0, t=t, backend="cpu")
+
+    first = step(0.5)
+    address, view = first.data_ptr(), first[1, 2].numpy()
+    del first
+    second = step(0.25)
+    assert (view == 1.5).all()
+    del view
+    third = step(1.0)
+    assert third.data_ptr() == address or sys.platform != "linux"
+    assert third.stride() == x.stride()
+    assert (second == 1.25).all()
+    assert (third == 2).all()
+
+
 def test_a_second_process_compiles_nothing():
     x = torch.ones(1, 20)
     fg.guided_euler_step(x, x, x, omega=1.0, s=0.0, t=0.5)

@@ -126,7 +126,8 @@ def _network_weights(given: Network, geometry: Tensor, size: int, same_times: bo
         return network.omega(given, geometry, size, same_times)
     with torch.inference_mode():
         key = weights.data_ptr(), architecture, size
-        if (layers := _layers.get(key)) is None:
+        layers = _layers.get(key)
+        if layers is None or layers.w["time.weight"].data_ptr() != key[0]:  # share_memory_() moves a storage
             if len(_layers) >= KEPT_NETWORKS:
                 _layers.clear()
             layers = _layers[key] = network.prepare(weights.detach(), architecture, size)
