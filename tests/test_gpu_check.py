@@ -15,7 +15,7 @@ import sys, pytest
 sys.modules.update(dict.fromkeys({ABSENT.split()}))
 from benchmarks.gpu_check import STAGES
 for name, arguments in STAGES.items():
-    assert pytest.main(["--collect-only", "-qq", *arguments]) == 0, name
+    assert pytest.main(["--co", "-qq", "--disable-plugin-autoload", "-pxdist", "-pbenchmark", *arguments]) == 0, name
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=report.ROOT)
 
