@@ -49,7 +49,7 @@ def place_for_calls(pipe: Any, device: torch.device, offload: str, working_memor
         offload = "none" if _weight(models) <= room else "models" if largest <= room else "layers"
         if offload != "none":
             log.warning("the pipeline does not fit on %s at once, so its %s take turns there", device, offload)
-    if offload == "none" or device == CPU:
+    if offload == "none":
         pipe.to(device)
     elif offload == "models":
         pipe.enable_model_cpu_offload(device=device)
@@ -76,13 +76,15 @@ def taking_a_turn(pipe: Any, role: str, device: torch.device, offload: str, work
             if model not in active and offload != "none" and not getattr(model, "is_quantized", False):
                 move(model, CPU)
         move(pipe.vae, device)
-        waiting = [model for model in active if model.device == CPU != device and not _is_offloaded(model)]
+        waiting = [model for model in active if model.device == CPU and not _is_offloaded(model)]
         if offload == "auto" and waiting and _weight(waiting) > free_memory(device) - working_memory:
             log.warning("the %s does not fit on %s, so its layers take turns there", role.replace("_", " "), device)
             offload = "layers"
         for model in active:
             if offload == "layers" and model in waiting:
-                undo.callback(model.to, CPU)  # its buffers
+                undo.callback(model.to, CPU)  # the buffers that no state holds
+                # Removing the hooks makes new parameters, which would untie shared ones and orphan an optimiser's.
+                undo.callback(model.load_state_dict, model.state_dict(keep_vars=True), assign=True)
                 undo.callback(remove_hook_from_module, model, recurse=True)
                 cpu_offload(model, device)
             else:

@@ -87,7 +87,7 @@ def _provenance(backbone: Backbone, options: TrainOptions, data: Encoded) -> Pro
     facts = {key: value for key, value in dataclasses.asdict(options).items() if key != "cache"}
     facts |= {"resolution": backbone.size, "max_sequence_length": backbone.text_length}
     facts["data"] = digest(data.training.picks, data.held_out.picks)
-    facts["weights"] = fingerprint(backbone.pipe.transformer)
+    facts |= {"dtype": str(backbone.pipe.transformer.dtype), "weights": fingerprint(backbone.pipe.transformer)}
     return Provenance(describe(backbone.pipe.transformer), None, facts.pop("negative_prompt"), facts)
 
 

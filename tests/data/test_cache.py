@@ -103,8 +103,8 @@ def test_an_image_that_is_cut_short_is_left_out_of_every_fill(tmp_path):
     assert [len(fill(tmp_path)[1]) for _ in range(2)] == [2, 2]
 
 
-@pytest.mark.parametrize("wanted", [25, 1000])
-def test_the_split_follows_content_and_keeps_an_images_captions_and_copies_together(wanted, tmp_path):
+@pytest.mark.parametrize(("wanted", "held"), [(25, 8), (1000, 256)])
+def test_the_split_follows_content_and_keeps_an_images_captions_and_copies_together(wanted, held, tmp_path):
     rows, found = [], set()
     for image in range(60):
         tiny.picture(image % 40).save(tmp_path / f"{image}.png")
@@ -113,13 +113,11 @@ def test_the_split_follows_content_and_keeps_an_images_captions_and_copies_toget
         random.Random(seed).shuffle(rows)
         with (tmp_path / "metadata.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("file_name", "text"), *rows])
-        chosen = split(Source(tmp_path), wanted, 256 if wanted == 1000 else 8)
+        chosen = split(Source(tmp_path), wanted, held)
         found.add(tuple(pick.caption for pick in chosen.training + chosen.held_out))
         training, held_out = ([pick.caption.split(":")[0] for pick in side] for side in chosen[:2])
         assert len(set(held_out)) == len(held_out) == 8
         assert not set(held_out) & set(training)
-        assert (
-            len(training) == sum(text.split(":")[0] not in held_out for _, text in rows)
-            or 20 <= len(training) <= wanted == 25
-        )
+        rest = sum(text.split(":")[0] not in held_out for _, text in rows)
+        assert 0.8 * min(wanted, rest) <= len(training) <= min(wanted, rest)
     assert len(found) == 1

@@ -8,6 +8,8 @@ import torch
 import fastguide as fg
 
 d = pytest.importorskip("diffusers")
+from accelerate import cpu_offload  # noqa: E402
+
 from fastguide.workflows import placement  # noqa: E402
 from fastguide.workflows.backbone import Backbone  # noqa: E402
 from fastguide.workflows.generation import generate, ready_to_sample  # noqa: E402
@@ -68,19 +70,42 @@ def test_in_training_the_encoders_and_the_denoiser_take_turns(free, streamed, mo
     assert places() == [GPU, CPU, CPU]
 
 
+@pytest.mark.parametrize("offload", ["models", "layers"])
 @pytest.mark.parametrize("family", tiny.IMAGE_FAMILIES)
-def test_images_are_decoded_one_at_a_time_and_stay_the_same(family):
-    backbone, decoded = Backbone(tiny.pipeline(family), CPU, tiny.SIZE), []
+def test_offloading_and_decoding_one_at_a_time_change_no_image(family, offload, monkeypatch):
+    # diffusers asks for the device "cpu:0", to which accelerate cannot move a parameter.
+    monkeypatch.setattr("accelerate.cpu_offload", lambda model, _, **options: cpu_offload(model, CPU, **options))
+    backbone, decoded = Backbone(tiny.pipeline(family), CPU, tiny.SIZE, offload=offload), []
     backbone.pipe.vae.decoder.register_forward_pre_hook(lambda _, inputs: decoded.append(len(inputs[0])))
 
     def images():
-        found, _ = generate(backbone, fg.Constant(2), ["a cat", "a dog"], [0, 1], num_inference_steps=2)
+        schedule = fg.Interval(2, 0, 0.01)
+        found, _ = generate(backbone, schedule, ["a cat", "a dog"], [0, 1], num_inference_steps=2)
         return torch.tensor([list(image.tobytes()) for image in found])
 
     whole = images()
     ready_to_sample(backbone)
-    assert (images() - whole).abs().max() <= 1
-    assert decoded == [2, 1, 1]
+    assert all((images() - whole).abs().max() <= 1 for _ in range(2))
+    assert decoded == [2, 1, 1, 1, 1]
+    assert hasattr(backbone.pipe.transformer, "_hf_hook")
+
+
+@pytest.mark.parametrize("family", tiny.IMAGE_FAMILIES)
+def test_training_layer_by_layer_changes_no_velocity_and_is_undone(family, monkeypatch):
+    pipe, x, s = tiny.pipeline(family), torch.rand(2, 3, tiny.SIZE, tiny.SIZE), torch.tensor([0.2, 0.7])
+    monkeypatch.setattr(type(pipe), "_execution_device", CPU)  # as diffusers finds it when the VAE is on a GPU
+    backbone = Backbone(pipe, CPU, tiny.SIZE, offload="layers")
+    expected = backbone.velocity(latents := backbone.encode_images(x), s, backbone.encode_prompts(["a cat", "a dog"]))
+    models = torch.nn.ModuleList(placement.models_of(pipe, ""))
+    weights = list(models.parameters())
+    with backbone.turn_of("text_encoder", 0):
+        prompts = backbone.encode_prompts(["a cat", "a dog"])
+        assert pipe.text_encoder.device.type == "meta"
+    with backbone.turn_of("transformer", 0):
+        assert torch.equal(backbone.velocity(latents, s, prompts), expected)
+        assert pipe.transformer.device.type == "meta"
+    assert list(map(id, models.parameters())) == list(map(id, weights))
+    assert not any(hasattr(layer, "_hf_hook") for layer in models.modules())
 
 
 @pytest.mark.parametrize(

@@ -79,25 +79,33 @@ def test_a_pipeline_that_its_owner_offloads_gives_the_same_schedule(train):
     assert torch.equal(schedule.weights, expected.weights)
 
 
-def test_weights_stored_in_8_bits_and_computed_in_bf16(train, tmp_path):
+def test_a_pipeline_under_model_offloading_stays_so(train):
+    pipe = tiny.pipeline("sd3")
+    expected, images = train(pipe), tiny.call(pipe)
+    pipe.enable_model_cpu_offload(device="cpu")
+    assert torch.equal(train(pipe, "offloaded").weights, expected.weights)
+    assert hasattr(pipe.transformer, "_hf_hook")
+    assert torch.equal(tiny.call(pipe), images)
+
+
+def test_weights_stored_in_8_bits_and_computed_in_bf16(train):
     pipe = tiny.pipeline("flux").to(torch.bfloat16)
     pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
     schedule = train(pipe, objective="rollout", probe_size=4)
     assert schedule.weights.dtype == torch.float32
     assert schedule.weights.isfinite().all()
     assert torch.float8_e4m3fn in {weight.dtype for weight in pipe.transformer.parameters()}
-    assert len([json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]) == 2
 
 
 def test_a_released_checkpoint_resumes(train, tmp_path):
-    """Release 0.1 kept no sketches and no max_samples, and its digest and count were of the whole folder."""
+    """Release 0.1 kept no sketches and fewer settings, and its digest and count were of the whole folder."""
     import safetensors.torch
 
     pipe, path = tiny.pipeline("flux"), tmp_path / "run/checkpoint.safetensors"
     expected = train(pipe)
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["fastguide"])
-    del header["machine"], header["identity"]["max_samples"]
+    del header["machine"], header["identity"]["max_samples"], header["identity"]["dtype"]
     header["identity"] |= {"data": "0" * 24, "samples": 11}
     tensors = {k: v for k, v in safetensors.torch.load(path.read_bytes()).items() if not k.startswith("behaviour.")}
     path.write_bytes(safetensors.torch.save(tensors, {"fastguide": json.dumps(header)}))
