@@ -1,9 +1,9 @@
 """Rows of CSV and TSV files, as people and spreadsheets save them."""
 
-import collections
 import csv
 import itertools
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 HEADER_SEARCH_LINES = 30
 MAX_CELL_CHARACTERS = 1 << 24
+NO_SEPARATOR = "\0"  # which no line holds
+COMMENT = re.compile(r'"?(#|sep=)')
 
 Needs = Sequence[tuple[str, ...]]  # for each column that a header must have, the names that it may go by
 
@@ -41,23 +43,39 @@ def _as_header(number: int, line: str, separators: str, needs: Needs) -> Header 
     return max(fitting, key=lambda split: len(split.names), default=None)
 
 
+def _is_title(lines: dict[int, str], header: Header) -> bool:
+    """Whether what stands directly above `header` is a title, and not rows of which `header` is merely the next."""
+    above = lines.get(header.line - 1)
+    if above is None:
+        return True
+    if len(header.names) == 1 and header.line - 2 in lines:
+        return False
+    return sum(map(bool, _cells(above, header.separator))) == 1
+
+
+def _is_prose(line: str) -> bool:
+    return line.startswith('"') or not re.search(r",\S", line)
+
+
 def _find_header(path: Path, encoding: str, needs: Needs) -> Header:
-    """The first line that names the needed columns. Titles and Excel's `sep=` line may stand above it."""
+    """The first line that names the needed columns. Titles, comments and Excel's `sep=` line may stand above it."""
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    top = itertools.islice(read_lines(path, encoding), HEADER_SEARCH_LINES)
-    lines = {number: line for number, line in enumerate(top) if line.strip(f'{separators}" \n')}
+    top = enumerate(itertools.islice(read_lines(path, encoding), HEADER_SEARCH_LINES))
+    lines = {number: line for number, line in top if line.strip(f'{separators}" \n')}
     headers = [_as_header(number, line, separators, needs) for number, line in lines.items()]
     for header, following in itertools.pairwise([*headers, None]):
         if header is None or (len(header.names) == 1 and following and following.line > header.line + 1):
             continue  # the second is a title such as "Prompts", with an empty line under it
-        above = lines.get(header.line - 1, "")
-        # One word is weak evidence, since a prompt may have "text" among its tags.
-        if len(needs) == 1 and above and not above.lstrip('"').startswith(("#", "sep=")):
-            if sum(map(bool, _cells(above, header.separator))) > 1:
+        above = {number: line for number, line in lines.items() if number < header.line and not COMMENT.match(line)}
+        if len(needs) == 1 and above:  # one word is weak evidence, since a prompt may have "text" among its tags
+            if not _is_title(above, header):
                 break
             log.warning("%s: line %d is read as the header, and what is above as a title", path, header.line + 1)
-        return header
-    wanted = " and ".join(f"a column named {', '.join(names[:2])} or {names[2]}" for names in needs)
+        below = [line for number, line in lines.items() if number > header.line]
+        alone = header.separator == "," and "," not in lines[header.line] and sum(map(bool, headers)) == 1
+        # Where Excel separates with semicolons, it leaves the commas of a single column unquoted.
+        return header._replace(separator=NO_SEPARATOR) if alone and all(map(_is_prose, below)) else header
+    wanted = " and ".join(f"a column named one of {', '.join(names)}" for names in needs)
     raise ValueError(f"{path} has no header with {wanted}")
 
 
@@ -76,11 +94,13 @@ def _parse(path: Path, encoding: str, header: Header, quoted: bool) -> Iterator[
 
 def _is_quoted(path: Path, encoding: str, header: Header) -> bool:
     """Excel quotes the cells of a TSV file. In others, such as PartiPrompts, a quotation mark is just text."""
-    try:
-        collections.deque(_parse(path, encoding, header, quoted=True) if header.separator == "\t" else (), 0)
+    if header.separator != "\t":
+        return True
+    try:  # two stray marks would swallow the rows between them
+        rows = _parse(path, encoding, header, quoted=True)
+        return not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells)
     except ValueError:
         return False
-    return True
 
 
 def delimited_rows(path: Path, encoding: str, needs: Needs) -> Iterator[tuple[str, Row]]:

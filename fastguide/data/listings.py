@@ -26,7 +26,8 @@ def _locate(folder: Path, name: str, place: str) -> Path:
     """macOS stores an accent apart from its letter, where a table usually has them as one character."""
     for part in _relative(folder, name, place):
         if not part.isascii():
-            spellings = (part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD")))
+            forms = (part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD")))
+            spellings = (*forms, *(os.fsdecode(form.encode(errors="replace")) for form in forms))  # in any locale
             part = next((each for each in spellings if (folder / each).exists()), part)
         folder = folder / part
     return folder

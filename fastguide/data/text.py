@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from bs4.dammit import EncodingDetector
 from fastguide.data import DEFAULT_ENCODING
 
 MAX_TEXT_BYTES = 1 << 30
+FENCE = re.compile(r"```\w*\s*")  # around what was pasted from a chat or a README
 
 # No text holds NUL, so it can mark what does not decode. A strict decoder's error would not tell the line.
 codecs.register_error("fastguide.mark", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
@@ -23,10 +25,10 @@ def _lines(file: io.BufferedReader, name: str, encoding: str) -> Iterator[str]:
         for number, line in enumerate(text, 1):
             if "\0" in line:
                 raise ValueError(
-                    f"{name}, line {number}: not {declared or encoding} text. Save it as UTF-8, "
+                    f"{name}, line {number}: not {declared or encoding} text, or it holds a NUL. Save it as UTF-8, "
                     "or name its encoding with --encoding, such as cp1252, shift_jis or gbk"
                 )
-            yield line.lstrip("\ufeff")  # files joined end to end repeat their mark
+            yield "\n" if FENCE.fullmatch(line) else line.lstrip("\ufeff")  # files joined end to end repeat their mark
 
 
 def read_lines(path: Path, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:

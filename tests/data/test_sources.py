@@ -88,7 +88,7 @@ def test_layouts(layout, tmp_path):
         (FILES | {"metadata.csv": CSV.replace("=1+1", " ")}, "line 4: the caption is missing"),
         (FILES | {"metadata.csv": CSV.replace("=1+1", "one, two")}, "line 4: more cells than the header"),
         (FILES | {"metadata.csv": CSV.replace("=1+1", '"open')}, "quotation marks"),
-        (FILES | {"metadata.csv": CSV.replace("text", "label")}, "no header with .* a column named text"),
+        (FILES | {"metadata.csv": CSV.replace("text", "label")}, "no header with .* a column named one of text"),
         (FILES | {"metadata.csv": CSV.replace("0.png", "../0.png")}, "points outside its folder"),
         (FILES | {"metadata.csv": CSV, "metadata.jsonl": ""}, "several caption files"),
         ({"0.tar": tar({"../0.png": b""})}, "points outside its folder"),
