@@ -41,7 +41,7 @@ def plot_omega(times: Sequence[float], curves: Mapping[str, Tensor], path: Path)
         axes.fill_between(times, mean - spread, mean + spread, alpha=0.15, color=lines[-1].get_color())
     # Left alone, the axis would stretch a flat curve's rounding errors over its whole height.
     low, high = axes.get_ylim()
-    axes.set_ylim(min(low, -0.05), max(1.05 * high, 1))
+    axes.set_ylim(min(low, 0) - 0.05, max(1.05 * high, 1))
     axes.set(xlabel="time s (0 is noise, 1 is data)", ylabel="guidance weight omega")
     _legend(figure, lines, list(curves))
     save(figure, path)

@@ -1,6 +1,7 @@
 """An open_clip model, for scoring pictures and as a differentiable reward."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,8 @@ class Clip:
 
     def embed_images(self, images: Sequence[Image]) -> Tensor:
         """[B, D] unit vectors, through the model's own preprocessing."""
-        pixels = torch.stack([self.preprocess(image) for image in images])
+        with ThreadPoolExecutor(4) as pool:  # resizing a photo can take longer than the model
+            pixels = torch.stack(list(pool.map(self.preprocess, images)))
         return F.normalize(self.model.encode_image(pixels.to(self.device)).float())
 
     def embed_pixels(self, images: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import nn
 
 from fastguide.evaluation.catalogue import MetricWeights
 from fastguide.evaluation.metrics import load_metrics
+from fastguide.runtime.fingerprints import fingerprint
 
 open_clip, transformers = pytest.importorskip("open_clip"), pytest.importorskip("transformers")
 from fastguide.pretrained.clip import Clip  # noqa: E402
@@ -21,7 +22,10 @@ IMAGES, CAPTIONS = [tiny.picture(0, (60, 40)), tiny.picture(1, (48, 48))], ["a r
 
 def measure(name, images=IMAGES, **weights):
     weights = dataclasses.asdict(MetricWeights(**{key: str(value) for key, value in weights.items()}))
-    return load_metrics([name], weights, CPU)[name].measure(images, CAPTIONS)
+    metric = load_metrics([name], weights, CPU)[name]
+    assert any(isinstance(model, nn.Module) for model in metric.models)
+    assert not any(" at 0x" in repr(model) for model in metric.models)  # an address would change eval's keys each run
+    return metric.measure(images, CAPTIONS)
 
 
 @pytest.fixture
@@ -60,6 +64,18 @@ def test_hpsv2_pads_where_clip_crops(small_clip, tmp_path):
     images = model.encode_image(torch.stack([preprocess(canvas), preprocess(IMAGES[1])]), True)
     expected = (images * model.encode_text(open_clip.tokenize(CAPTIONS), True)).sum(1)
     torch.testing.assert_close(measure("hpsv2", hpsv2=f"Small:{tmp_path}"), expected)
+
+
+def test_a_metric_is_known_by_its_weights_and_not_by_their_path(small_clip, tmp_path):
+    def key():
+        metric = load_metrics(["hpsv2"], {"hpsv2": f"Small:{tmp_path}"}, CPU)["hpsv2"]
+        return fingerprint(*metric.models)
+
+    before, model = key(), small_clip[0]
+    assert key() == before
+    model.visual.proj[0, 0] += 1
+    torch.save({"state_dict": model.state_dict()}, tmp_path / "HPS_v2_compressed.pt")
+    assert key() != before
 
 
 def test_aesthetic_is_laions_head_on_a_unit_embedding(small_clip, tmp_path):
