@@ -1,7 +1,6 @@
 """The work behind each command, once its models are loaded, beside the plain way to do the same."""
 
 import dataclasses
-import itertools
 import tempfile
 from pathlib import Path
 
@@ -16,13 +15,14 @@ from PIL import Image, ImageOps  # noqa: E402
 
 from fastguide.data.cache import EncodingCache  # noqa: E402
 from fastguide.data.images import as_bytes  # noqa: E402
+from fastguide.data.selection import select  # noqa: E402
 from fastguide.data.sources import Source, in_batches  # noqa: E402
 from fastguide.data.split import split  # noqa: E402
 from fastguide.evaluation.catalogue import MetricWeights  # noqa: E402
 from fastguide.evaluation.metrics import Metric, load_metrics  # noqa: E402
 from fastguide.evaluation.scoring import score  # noqa: E402
 from fastguide.workflows.backbone import Backbone  # noqa: E402
-from fastguide.workflows.comparison import Comparison, Protocol  # noqa: E402
+from fastguide.workflows.comparison import Evaluation, Protocol  # noqa: E402
 from fastguide.workflows.generation import write_samples  # noqa: E402
 from tests import tiny  # noqa: E402
 
@@ -60,11 +60,25 @@ def backbone():
     return Backbone(pipe.to(DEVICE), torch.device(DEVICE), SIDE, tiny.LENGTH)
 
 
-def stock_images(pipe, prompts, omega, first):
-    seeds = [torch.Generator().manual_seed(first + i) for i in range(len(prompts))]
-    options = {"height": SIDE, "width": SIDE, "num_inference_steps": STEPS, "max_sequence_length": tiny.LENGTH}
-    negatives = ["blurry"] * len(prompts)
-    return pipe(prompts, negative_prompt=negatives, true_cfg_scale=omega + 1, generator=seeds, **options).images
+@torch.no_grad()
+def embedded(pipe, prompts):
+    return pipe.encode_prompt(prompts, max_sequence_length=tiny.LENGTH)[:2]
+
+
+def stock_images(pipe, prompts, negative, omega, first):
+    """From embeddings, as a careful user would: those of the batch's prompts, and of the one negative prompt."""
+    count = len(prompts[0])
+    return pipe(
+        prompt_embeds=prompts[0],
+        pooled_prompt_embeds=prompts[1],
+        negative_prompt_embeds=negative[0].expand(count, -1, -1),
+        negative_pooled_prompt_embeds=negative[1].expand(count, -1),
+        true_cfg_scale=omega + 1,
+        generator=[torch.Generator().manual_seed(first + i) for i in range(count)],
+        height=SIDE,
+        width=SIDE,
+        num_inference_steps=STEPS,
+    ).images
 
 
 @pytest.mark.parametrize("candidate", ["fastguide", "open_clip"])
@@ -84,7 +98,7 @@ def test_score(photos, candidate, measure, monkeypatch):
 
     def ours():
         monkeypatch.setattr("fastguide.pretrained.clip.REMEMBERED_CAPTIONS", 0)  # or a repeat would find them all known
-        return score(photos[0].parent, len(photos), None, metrics, 32)["clip"].value
+        return score(select(Source(photos[0].parent), copies=True), None, metrics, 32)["clip"].value
 
     if len(photos) == 16:
         assert ours() == pytest.approx(plain(), abs=1e-4)
@@ -120,9 +134,11 @@ def test_sample_command(photos, backbone, candidate, fresh, measure):
         return as_bytes([Image.open(next(out.glob("00000*.png")))])
 
     def plain():
-        out = fresh()
+        out, pipe = fresh(), backbone.pipe
+        negative = embedded(pipe, ["blurry"])
         for number, prompts in enumerate(in_batches(captions(photos), BATCH)):
-            for i, image in enumerate(stock_images(backbone.pipe, prompts, 3, number * BATCH), number * BATCH):
+            images = stock_images(pipe, embedded(pipe, prompts), negative, 3, number * BATCH)
+            for i, image in enumerate(images, number * BATCH):
                 image.save(out / f"{i}.png")
         return as_bytes([Image.open(out / "0.png")])
 
@@ -135,18 +151,23 @@ def test_sample_command(photos, backbone, candidate, fresh, measure):
 @pytest.mark.parametrize("candidate", ["fastguide", "plain loop"])
 def test_eval(photos, backbone, candidate, fresh, measure):
     """Three constant weights. The metric costs nothing here, since `test_score` times a real one."""
-    weights, metric = (1.5, 4, 6.5), Metric(lambda images, _: as_bytes(images).float().mean((1, 2, 3)), False)
+    weights, metric = (1.5, 4, 6.5), Metric(lambda images, _: as_bytes(images).float().mean((1, 2, 3)))
+    drawn = [pick.caption for pick in select(Source(photos[0].parent)).picks]
 
     def ours():
-        protocol = Protocol(photos[0].parent, len(photos), 0, BATCH, STEPS, "blurry", {})
-        rows = Comparison(backbone, {"clip": metric}, protocol, fresh()).run({w: fg.Constant(w) for w in weights})
+        evaluation = Evaluation(backbone, {"clip": metric}, Protocol(0, BATCH, STEPS, "blurry"), fresh())
+        rows = evaluation.run(select(Source(photos[0].parent)), {w: fg.Constant(w) for w in weights})
         del backbone.pipe.encode_prompt
         return [row.estimates["clip"].value for row in rows]
 
     def plain():
-        totals = dict.fromkeys(weights, 0)
-        for omega, (number, prompts) in itertools.product(weights, enumerate(in_batches(captions(photos), BATCH))):
-            totals[omega] += metric.measure(stock_images(backbone.pipe, prompts, omega, number * BATCH), prompts).sum()
+        totals, pipe = dict.fromkeys(weights, 0), backbone.pipe
+        negative = embedded(pipe, ["blurry"])
+        for number, prompts in enumerate(in_batches(drawn, BATCH)):
+            embeddings = embedded(pipe, prompts)
+            for omega in weights:
+                images = stock_images(pipe, embeddings, negative, omega, number * BATCH)
+                totals[omega] += metric.measure(images, prompts).sum()
         return [float(total) / len(photos) for total in totals.values()]
 
     if len(photos) == 16:
