@@ -14,7 +14,7 @@ from tests.kernels import offline
 
 def microseconds(call):
     call()
-    return min(timeit.repeat(call, number=2000, repeat=9)) / 2000 * 1e6
+    return min(timeit.repeat(call, number=500, repeat=9)) / 500 * 1e6
 
 
 def parts(omega, with_stats):

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
@@ -26,9 +27,9 @@ def _wants_grad(*values: object) -> bool:
 
 
 def _needs_grad(o: Operands) -> bool:
-    x, cond, uncond, omega, _, start, end, _, _, _, _, memory = o
     if not torch.is_grad_enabled():
         return False
+    x, cond, uncond, omega, _, start, end, _, _, _, _, memory = o
     if cond.requires_grad or (x is not None and x.requires_grad) or (uncond is not None and uncond.requires_grad):
         return True
     if type(omega) is Network:
@@ -89,9 +90,10 @@ def step(backend: str, o: Operands) -> tuple[Tensor, Tensor | None]:
         if out is not None and (clobbers(out, o.x) or clobbers(out, o.cond) or clobbers(out, o.uncond)):
             result, geometry = MODULES[backend].step(o._replace(out=None))
             return out.copy_(result), geometry
-        for written in (out, o.memory and o.memory.keep):
-            if written is not None:
-                torch.autograd.graph.increment_version(written)  # autograd cannot see a kernel's writes
+        if out is not None:
+            increment_version(out)  # autograd cannot see a kernel's writes
+        if o.memory is not None and o.memory.keep is not None:
+            increment_version(o.memory.keep)
         return MODULES[backend].step(o)  # type: ignore[no-any-return]
 
     if needs_grad and out is not None:  # the backward pass may need what `out` is about to overwrite

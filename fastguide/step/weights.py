@@ -1,5 +1,6 @@
 """The weight of one step, from whatever a caller may pass for it."""
 
+import math
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ def step_weight(
     omega: Any, guidance_scale: Any, x: Tensor, start: Scalar, end: Scalar, convention: Convention
 ) -> tuple[Scalar | Network, float]:
     """As `given_weight`, where omega may be a schedule too."""
-    if type(omega) is not float and guidance_scale is None:
+    if guidance_scale is None:
+        if type(omega) is float and -math.inf < omega < math.inf:
+            return omega, 0.0
         if type(omega) is BoundSchedule:
             return omega.operand(x, start, end, convention), 0.0
         if isinstance(omega, FixedSchedule):

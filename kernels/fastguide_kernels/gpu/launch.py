@@ -61,16 +61,16 @@ def step(o: Operands, private: bool = False) -> tuple[Tensor, Tensor | None]:
         remembered = (keep, *history, *_NO_MEMORY[1 + len(history) :])
         mix, strides = (weights.state, weights.velocity, *weights.history), strides + _strides(keep, *history)
     leans = convention.lean != 0
-    walk = cond.device, cond.shape, strides, scalar_strides, leans
 
     if rule is None and network is None:
-        launcher = launcher_for("step", *walk)
+        launcher = launcher_for("step", cond.device, cond.shape, strides, scalar_strides, leans)
         counters, partials = launcher.workspace(private)[:2] if with_stats else (None, None)
         tensors = (x, cond, uncond, out, stats, None, counters, partials, *pointers, *remembered)
         launcher.launch(tensors, (*numbers, convention, mix))
         return out, stats
 
     name, first, second = rule or _NO_RULE
+    walk = cond.device, cond.shape, strides, scalar_strides, leans
     if network is None:
         launcher, layers, embedding = launcher_for("reduce", *walk, name), None, None
     else:
