@@ -5,6 +5,7 @@
 Each reading runs in a new process. Its memory is the peak beyond what was held before, which only Linux can tell.
 """
 
+import functools
 import io
 import multiprocessing
 import random
@@ -21,8 +22,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from fastguide.data.samples import Source
 from fastguide.data.selection import select
-from fastguide.data.sources import Source, read_samples
+from fastguide.data.sources import read_samples
 
 CAPTION = "a photo of {} people riding horses along a beach at sunset, with gulls over the waves and a pier behind them"
 
@@ -44,10 +46,10 @@ def write_archive(folder, count):
             archive.addfile(member, io.BytesIO(content))
 
 
-def write_parquet(folder, count):
-    """One row group, which is what pyarrow and pandas write by default."""
+def write_parquet(folder, count, **options):
+    """`datasets` and img2dataset write groups of 100 rows. pyarrow's default is one group, in pages of 1,024 rows."""
     table = pa.table({"image": list(jpegs(count, (512, 512), 8)), "text": list(map(CAPTION.format, range(count)))})
-    pq.write_table(table, folder / "photos.parquet", write_batch_size=16)
+    pq.write_table(table, folder / "photos.parquet", **options)
 
 
 def write_table(folder, count):
@@ -64,7 +66,7 @@ def write_photos(folder, count):
 
 
 def reading(folder):
-    return lambda: sum(1 for _ in read_samples(folder))
+    return lambda: sum(1 for _ in read_samples(Source(folder)))
 
 
 def scoring(folder):
@@ -80,7 +82,8 @@ def scoring(folder):
 
 CASES = {
     "tar.gz": (write_archive, reading, 1000),
-    "parquet": (write_parquet, reading, 500),
+    "parquet": (functools.partial(write_parquet, row_group_size=100), reading, 1000),
+    "parquet-one-group": (write_parquet, reading, 1000),
     "csv": (write_table, reading, 50_000),
     "score": (write_photos, scoring, 10),
 }

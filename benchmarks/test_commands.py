@@ -15,8 +15,9 @@ from PIL import Image, ImageOps  # noqa: E402
 
 from fastguide.data.cache import EncodingCache  # noqa: E402
 from fastguide.data.images import as_bytes  # noqa: E402
+from fastguide.data.samples import Source  # noqa: E402
 from fastguide.data.selection import select  # noqa: E402
-from fastguide.data.sources import Source, in_batches  # noqa: E402
+from fastguide.data.sources import in_batches  # noqa: E402
 from fastguide.data.split import split  # noqa: E402
 from fastguide.evaluation.catalogue import MetricWeights  # noqa: E402
 from fastguide.evaluation.metrics import Metric, load_metrics  # noqa: E402

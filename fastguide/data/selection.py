@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from PIL.Image import Image
+from tqdm.auto import tqdm
 
 from fastguide.data import images
 from fastguide.data.samples import Sample, Source, digest_of
@@ -106,7 +107,7 @@ def select(source: Source, limit: int | None = None, copies: bool = False) -> Se
     """
     broken = images.BrokenCount()
     picks: dict[str | bytes, Pick] = {}
-    for name, pick in candidates(source, broken):
+    for name, pick in tqdm(candidates(source, broken), "reading the data", unit=" samples", delay=2):
         key = name if copies else pick.digest
         if key not in picks or pick.lot() < picks[key].lot():
             picks[key] = pick

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fastguide.data.archives import TAR_SUFFIXES, tar_samples
-from fastguide.data.images import count_pixels
 from fastguide.data.listings import holds_images, json_samples, table_samples
 from fastguide.data.pairs import paired_samples
 from fastguide.data.samples import Sample, Source, digest_of, require_file
@@ -67,9 +66,8 @@ def _folder(folder: Path, source: Source, seen: set[Path]) -> Iterator[Part]:
             yield from _folder(entry, source, seen)
 
 
-def read_samples(data: Source | Path) -> Iterator[Sample]:
+def read_samples(source: Source) -> Iterator[Sample]:
     """One sample for each caption. What a shard holds that also lies beside it, extracted, comes once."""
-    source = data if isinstance(data, Source) else Source(data)
     if not source.path.exists():
         raise FileNotFoundError(f"{source} does not exist")
     parts = list(_folder(source.path, source, set())) if source.path.is_dir() else [_file(source.path, source)]
@@ -81,20 +79,8 @@ def read_samples(data: Source | Path) -> Iterator[Sample]:
                 yield sample
 
 
-def survey(data: Source | Path) -> int:
-    """Counts the samples from their headers, so that what is missing or oversized is refused before any long work."""
-    count = 0
-    for sample in read_samples(data):
-        count += 1
-        with sample.open() as file:
-            count_pixels(sample.name, file)  # a broken one is named later, when it is skipped
-    if not count:
-        raise empty(data)
-    return count
-
-
-def empty(data: Source | Path) -> ValueError:
-    return ValueError(f"{data} is empty: it holds no images in a layout that can be read")
+def empty(source: Source) -> ValueError:
+    return ValueError(f"{source} is empty: it holds no images in a layout that can be read")
 
 
 def in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -8,7 +8,9 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from fastguide.data.images import Broken, try_rgb
-from fastguide.data.sources import Source, read_samples
+from fastguide.data.samples import Source
+from fastguide.data.selection import select
+from fastguide.data.sources import read_samples
 
 CAPTIONS = ["a café, at night", 'the "moon"; full', "=1+1"]
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
@@ -52,6 +54,11 @@ def beside(suffix, encode=str.encode):
 
 def under(folder, files):
     return {f"{folder}/{name}": content for name, content in files.items()}
+
+
+def survey(path, **options):
+    """The number of images that a command finds, before it loads any model."""
+    return len(select(Source(path, **options), copies=True))
 
 
 def contents(path, **options):

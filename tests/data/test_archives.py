@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from fastguide.data.sources import survey
-from tests.data.files import BLUE, GREEN, RED, contents, tar, write
+from tests.data.files import BLUE, GREEN, RED, contents, survey, tar, write
 
 MEMBERS = {"a.png": RED, "a.txt": b"red", "b.png": GREEN, "b.txt": b"green", "c.png": BLUE, "c.txt": b"blue"}
 END = 1024 * len(MEMBERS)  # each has a header and one block of content

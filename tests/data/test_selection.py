@@ -7,8 +7,8 @@ import random
 import pytest
 from PIL import Image
 
+from fastguide.data.samples import Source
 from fastguide.data.selection import select
-from fastguide.data.sources import Source
 from tests.data.files import BLUE, GREEN, RED, encoded, parquet, write
 
 IMAGES = [encoded(Image.new("RGB", (4, 4), (i, 0, 0))) for i in range(120)]

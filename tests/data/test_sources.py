@@ -7,7 +7,6 @@ import unicodedata
 import pytest
 from PIL import Image
 
-from fastguide.data.sources import Source, survey
 from fastguide.runtime.outputs import own_files
 from tests.data.files import (
     BLUE,
@@ -22,6 +21,7 @@ from tests.data.files import (
     contents,
     encoded,
     parquet,
+    survey,
     tar,
     under,
     write,
@@ -174,4 +174,4 @@ def test_a_runs_output_is_not_data(tmp_path):
     shutil.rmtree(tmp_path / "runs")
     with own_files(tmp_path, ["grid.png"]):
         write(tmp_path, {"grid.png": RED})
-    assert survey(Source(tmp_path, exclude=(tmp_path,))) == 3
+    assert survey(tmp_path, exclude=(tmp_path,)) == 3
