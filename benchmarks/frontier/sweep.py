@@ -57,6 +57,12 @@ def read_points(name):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def forget(name, only):
+    if points := read_points(name):
+        kept = (json.dumps(point) + "\n" for point in points if not point["curve"].startswith(only))
+        (POINTS / f"{name}.jsonl").write_text("".join(kept))
+
+
 def measure(name, folder, only):
     testbed, done = load_testbed(name, folder), {(point["curve"], point["key"]) for point in read_points(name)}
     POINTS.mkdir(parents=True, exist_ok=True)

@@ -36,7 +36,10 @@ def mlp(inputs: int, width: int) -> nn.Sequential:
 
 
 class SpectralConv(nn.Conv2d):
-    """Spectral normalisation with its power iteration outside `forward`, which `torch.func.grad` needs to be pure."""
+    """Spectral normalisation with its power iteration outside `forward`, which `torch.func.grad` needs to be pure.
+
+    Inductor fuses `mv` and `dot`, whereas `vector @ matrix` is a call to BLAS with a kernel to compile on each side.
+    """
 
     left: Tensor
     right: Tensor
@@ -51,11 +54,11 @@ class SpectralConv(nn.Conv2d):
     @torch.no_grad()
     def power_iteration(self) -> None:
         matrix = self.weight.flatten(1)
-        self.right.copy_(F.normalize(self.left @ matrix, dim=0))
-        self.left.copy_(F.normalize(matrix @ self.right, dim=0))
+        self.right.copy_(F.normalize(matrix.T.mv(self.left), dim=0))
+        self.left.copy_(F.normalize(matrix.mv(self.right), dim=0))
 
     def normalised(self) -> Tensor:
-        return self.weight / (self.left @ self.weight.flatten(1) @ self.right)
+        return self.weight / self.left.dot(self.weight.flatten(1).mv(self.right))
 
 
 class Stage(nn.Module):

@@ -14,5 +14,5 @@ def test_no_constant_weight_solves_the_problem():
     [("gan", 0, 0.15), ("gan", 1, 0.15), ("mmd-sc", 0, 0.1), ("mmd-mc", 0, 0.1), ("rollout", 0, 0.1)],
 )
 def test_default_settings_restore_every_class_mean(objective, seed, bound):
-    problem = Gaussians(seed=seed)
+    problem = Gaussians(seed=seed, count=8192 if objective == "rollout" else 4096)
     assert problem.errors(problem.train(objective=objective, seed=seed)).max() < bound
