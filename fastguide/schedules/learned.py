@@ -32,14 +32,9 @@ class LearnedSchedule(NetworkSchedule, kind="learned"):
             elif name.endswith(".weight") and name != "head.weight":
                 tensor.uniform_(-1, 1).div_(math.sqrt(tensor.shape[1]))
 
-    def forward(
-        self, stats: Tensor, condition: Tensor, size: int, times: tuple[Tensor, Tensor] | None = None
-    ) -> Tensor:
-        """[...] weights from the [..., 5] `geometric_stats` of latents that have `size` elements a sample.
-
-        `times` says which samples share their times, as in `network.omega`.
-        """
-        return network.omega(Network(self.weights, condition, self.architecture), stats, size, times=times)
+    def forward(self, stats: Tensor, condition: Tensor, size: int) -> Tensor:
+        """[B] weights from the [B, 5] `geometric_stats` of latents that have `size` elements a sample."""
+        return network.omega(Network(self.weights, condition, self.architecture), stats, size)
 
     def weight(self, x: Tensor, stats: Tensor, condition: Tensor) -> Tensor:
         return self(stats, condition, math.prod(x.shape[1:]))

@@ -60,7 +60,8 @@ class Gan(OneStepObjective):
     def generator_loss(self, batch: Paths, omega: Tensor) -> Tensor:
         adversarial = -self.critic(self.step_to(batch.t, batch, omega), batch.s, batch.t, batch.embedding)  # Eq. 16
         penalty = self.settings.omega_penalty * batch.t**2 * omega**2  # Eq. 17
-        return (adversarial + penalty + self.reward_loss(batch, omega)).mean()  # Eq. 20
+        reward = batch.reward + batch.reward_slope * (omega - omega.detach())  # Eq. 19, in value and in gradient
+        return (adversarial + penalty - self.settings.reward_weight * reward).mean()  # Eq. 20
 
     def update(self, batch: Paths, phase: tuple[bool, bool]) -> Tensors:
         with_r1, with_generator = phase

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from fastguide.sampling.flow import Cond, map_cond
-from fastguide.schedules import LearnedSchedule, NetworkSchedule
-from fastguide.training.distances import Cloud, energy_score
+from fastguide.schedules import NetworkSchedule
+from fastguide.training.distances import Cloud, energy_score_and_gradient
 from fastguide.training.objective import Task, Tensors
 from fastguide.training.one_step import OneStepObjective, Paths
 from fastguide.training.settings import MmdSettings
+from fastguide_kernels.reference.algebra import dot
 
 
 class MarginalConsistency(OneStepObjective):
@@ -28,22 +29,27 @@ class MarginalConsistency(OneStepObjective):
 
     def weight(self, x_s: Tensor, stats: Tensor, embedding: Tensor) -> Tensor:
         """What the particles of a cloud share goes through the network once."""
-        if not isinstance(self.schedule, LearnedSchedule):
+        if self.leaves is None:
             return super().weight(x_s, stats, embedding)
         stats, embedding = (value.unflatten(0, (-1, self.group_size())) for value in (stats, embedding))
         times = stats[:, 0], torch.eye(len(stats), device=stats.device)[:, None]
-        return self.schedule(stats, embedding[:, self.prompts], x_s[0].numel(), times).flatten()
+        return self.leaves.omega(stats, embedding[:, self.prompts], times).flatten()
 
-    def loss(self, batch: Paths, omega: Tensor) -> Tensor:
-        clouds = len(omega) // self.group_size(), self.group_size(), -1
-        fake = self.step_to(batch.t, batch, omega)
-        distance = energy_score(fake.reshape(clouds), Cloud.of(batch.real.reshape(clouds)), self.settings.exponent)
-        return distance.mean() + self.reward_loss(batch, omega).mean()
+    def loss(self, batch: Paths) -> tuple[Tensor, Tensor]:
+        """The mean distance less eta times the mean reward, and its [B] derivatives by the weights."""
+        size, group, eta = len(batch.omega), self.group_size(), self.settings.reward_weight
+        fake, real = (
+            x.reshape(size // group, group, -1) for x in (self.step_to(batch.t, batch, batch.omega), batch.real)
+        )
+        distance, gradient = energy_score_and_gradient(fake, Cloud.of(real), self.settings.exponent)
+        slopes = group * (batch.t - batch.s) * dot(gradient.flatten(0, 1), batch.direction)
+        return distance.mean().sub(batch.reward.mean(), alpha=eta), slopes.sub(batch.reward_slope, alpha=eta) / size
 
     def update(self, batch: Paths, phase: None) -> Tensors:
-        loss = self.compiled_loss(batch, self.omega(batch))
-        self.optimisers["schedule"].descend(loss)
-        return {"omega": batch.omega.detach().mean(), "reward": batch.reward.mean(), "loss": loss.detach()}
+        omega = batch.omega.detach()
+        loss, slopes = self.compiled_loss(batch._replace(omega=omega))
+        self.optimisers["schedule"].descend(self.omega(batch).dot(slopes))
+        return {"omega": omega.mean(), "reward": batch.reward.mean(), "loss": loss}
 
 
 class SelfConsistency(MarginalConsistency):

@@ -1,5 +1,6 @@
 """What the loop asks of an objective, and what it hands one."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from fastguide.sampling.flow import Cond, Flow
-from fastguide.schedules import NetworkSchedule
+from fastguide.schedules import LearnedSchedule, NetworkSchedule
+from fastguide.training.leaves import Leaves
 from fastguide.training.optimiser import Optimiser
 from fastguide.training.settings import Settings
 
@@ -66,7 +68,9 @@ class Objective(nn.Module):
         # The head starts at zero and its inputs are normalised. At one rate for all, the hidden layers saturate to
         # get range out of a head that is still tiny, and omega jumps between two values.
         boost = schedule.head(), settings.head_boost
-        self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, boost)}
+        self.leaves = Leaves(schedule, math.prod(task.latent_shape)) if isinstance(schedule, LearnedSchedule) else None
+        gradients = self.leaves.gradients if self.leaves else None
+        self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, boost, gradients)}
 
     @classmethod
     def new_schedule(cls, task: Task, settings: Any) -> NetworkSchedule:

@@ -41,6 +41,7 @@ class Paths(NamedTuple):
     v_uncond: FromBackbone
     stats: FromBackbone
     omega: Tensor
+    direction: Tensor  # d velocity / d omega
     reward: FromReward
     reward_slope: FromGradient  # d reward / d omega
 
@@ -95,19 +96,19 @@ class OneStepObjective(Objective):
             self.schedule.net.power_iteration()
         with torch.set_grad_enabled(not self.captured):
             omega = self.compiled_weight(x_s, stats, embedding)
-        zero = torch.zeros_like(omega)
-        batch = Paths(s, t, x_t, x_s, real_embedding, embedding, v_cond, v_uncond, stats, omega, zero, zero)
+        zero, direction = torch.zeros_like(omega), flow.direction(v_cond, v_uncond, omega.detach)
+        batch = Paths(s, t, x_t, x_s, real_embedding, embedding, v_cond, v_uncond, stats, omega, direction, zero, zero)
         if self.task.reward is not None and settings.reward_weight > 0 and step >= self.first_schedule_step():
             # The reward depends on the network through one number a sample. Taking that derivative here keeps
             # the user's reward, which may not compile or fit in memory whole, out of the update.
             x1 = self.step_to(1.0, batch, omega)  # Eq. 18
             reward, gradient = reward_and_gradient(self.task, x1, cond, settings.reward_batch_size)
-            slope = (1 - s) * dot(gradient, flow.direction(v_cond, v_uncond, omega.detach))
+            slope = (1 - s) * dot(gradient, direction)
             return batch._replace(reward=reward, reward_slope=slope)
         return batch
 
     def weight(self, x_s: Tensor, stats: Tensor, embedding: Tensor) -> Tensor:
-        return self.schedule.weight(x_s, stats, embedding)
+        return self.leaves.omega(stats, embedding) if self.leaves else self.schedule.weight(x_s, stats, embedding)
 
     def omega(self, batch: Paths) -> Tensor:
         """The weights with their gradient. The network runs again only if `draw` kept no history of them."""
@@ -121,7 +122,3 @@ class OneStepObjective(Objective):
             return add_scaled(batch.x_s, t - batch.s, self.task.flow.adjusted(batch.v_cond, batch.v_uncond, omega))
         operands = Operands(batch.x_s, batch.v_cond, batch.v_uncond, omega, 0.0, batch.s, t, Convention())
         return backends.step(choose(self.task.backend, batch.x_s), operands)[0]
-
-    def reward_loss(self, batch: Paths, omega: Tensor) -> Tensor:
-        """eta times eq. 19 for each sample, with its exact value and gradient."""
-        return -self.settings.reward_weight * (batch.reward + batch.reward_slope * (omega - omega.detach()))

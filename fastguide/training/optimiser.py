@@ -1,6 +1,6 @@
 """Adam with the rate's schedule and the average over processes, in a form that a CUDA graph can hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,14 @@ class Optimiser:
         rate: Callable[[int], float],
         betas: tuple[float, float],
         boost: tuple[Tensor, float] | None = None,
+        gradients: Callable[[Tensor], Sequence[Tensor]] | None = None,
     ) -> None:
-        """`boost` is a view of part of a parameter, and the factor on that part's learning rate."""
+        """`boost` is a view of part of a parameter, and the factor on that part's learning rate.
+
+        `gradients` gives those of a loss, for a module whose parameters autograd does not reach.
+        """
         self.parameters, self.rate, self.boost = list(module.parameters()), rate, boost
+        self.gradients = gradients or (lambda loss: torch.autograd.grad(loss, self.parameters))
         device = self.parameters[0].device
         self.lr = torch.zeros((), device=device)  # a tensor, so that a captured update follows it
         self.adam = torch.optim.Adam(self.parameters, self.lr, betas, fused=True, capturable=device.type == "cuda")
@@ -26,7 +31,7 @@ class Optimiser:
         self.lr.fill_(self.rate(step))
 
     def descend(self, loss: Tensor) -> None:
-        for parameter, grad in zip(self.parameters, torch.autograd.grad(loss, self.parameters), strict=True):
+        for parameter, grad in zip(self.parameters, self.gradients(loss), strict=True):
             parameter.grad = processes.mean(grad.contiguous())
         if self.boost is None:
             self.adam.step()

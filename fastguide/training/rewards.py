@@ -57,25 +57,23 @@ def reward_and_gradient(
     cond: Cond,
     size: int,
     weight: float | Tensor = 1.0,
-    cost: Callable[[Tensor], Tensor] | None = None,
+    cost_gradient: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """[B] rewards, and the gradient of `weight * rewards.sum() - cost(features)`, with the whole batch's features.
+    """[B] rewards, and the gradient of `weight * rewards.sum() - cost(features)`.
 
+    `cost_gradient` takes the whole batch's features, and gives the cost's gradient with respect to them.
     Each micro-batch's graph is freed before the next is built, so a cost on several takes one more forward pass.
     """
-    slopes = None
-    if cost and len(x1) > size:
-        whole = features_of(task, x1, size).requires_grad_()
-        (slopes,) = torch.autograd.grad(cost(whole), whole)
+    slopes = cost_gradient(features_of(task, x1, size)) if cost_gradient and len(x1) > size else None
     values, gradients = [], []
     for rows, part in _parts(x1, size):
         reward = _reward(task, part.requires_grad_(), take(cond, rows))
         if not isinstance(weight, Tensor) and weight == 0:
             reward = reward.detach()  # which saves its backward pass
         total = weight * reward.sum()
-        if cost:
+        if cost_gradient:
             own = _features(task, part)
-            total = total - (cost(own) if slopes is None else (own * slopes[rows]).sum())
+            total = total - (own * (cost_gradient(own.detach()) if slopes is None else slopes[rows])).sum()
         values.append(reward.detach())
         gradients.append(torch.autograd.grad(total, part)[0])
     return torch.cat(values), torch.cat(gradients)

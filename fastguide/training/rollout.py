@@ -21,7 +21,8 @@ from fastguide.sampling.flow import Cond
 from fastguide.schedules import DialSchedule, Interval
 from fastguide.schedules.dial import hats
 from fastguide.training import held_out
-from fastguide.training.distances import Cloud, energy_score
+from fastguide.training.distances import Cloud, energy_score, energy_score_and_gradient
+from fastguide.training.leaves import Leaves
 from fastguide.training.objective import (
     FromBackbone,
     FromData,
@@ -80,6 +81,7 @@ class Credits(NamedTuple):
 class Rollout(Objective):
     settings: RolloutSettings
     schedule: DialSchedule
+    leaves: Leaves
     scales: Tensor  # of the distance and of the reward
     target: Tensor  # the reward that strength 1 must reach, and how much a batch's mean varies around it
     log_eta: Tensor
@@ -151,14 +153,14 @@ class Rollout(Objective):
 
         distance = noise.new_zeros(())
 
-        def cost(features: Tensor) -> Tensor:
-            score = energy_score(self.paired(features, embedding), self.real)
-            distance.copy_(score.detach())
-            return score * len(features) / self.scales[0]
+        def cost_gradient(features: Tensor) -> Tensor:
+            score, gradient = energy_score_and_gradient(self.paired(features, embedding), self.real)
+            distance.copy_(score)
+            return gradient[:, : features.shape[1]] * (len(features) / self.scales[0])
 
         eta, size = SMALL_ETA * ((1 + self.log_eta.exp() / SMALL_ETA) ** k - 1), self.settings.reward_batch_size
         weight = eta / self.scales[1] if k else 0.0
-        rewards, gradient = reward_and_gradient(task, taken.x_next, cond, size, weight, cost)
+        rewards, gradient = reward_and_gradient(task, taken.x_next, cond, size, weight, cost_gradient)
         if k == 1 and task.reward is not None:
             self.steer(step, rewards)
         slopes = torch.zeros_like(stats[..., 0])
@@ -184,9 +186,8 @@ class Rollout(Objective):
         """A stand-in with the gradient of the loss, and the mean weight, from one pass over all guided steps."""
         steps = batch.steps[..., None]
         times = batch.stats[:, 0], (steps == torch.arange(len(batch.stats), device=steps.device)).float()
-        size = math.prod(self.task.latent_shape)
         omega, guided = (
-            self.schedule(batch.stats.take_along_dim(steps, 0), batch.condition, size, times),
+            self.leaves.omega(batch.stats.take_along_dim(steps, 0), batch.condition, times),
             batch.slopes != 0,
         )
         return (omega * batch.slopes).mean(), (omega.detach() * guided).sum() / guided.sum().clamp(min=1)

@@ -31,3 +31,8 @@ def draw(objective, step=0):
     size, task = objective.items(objective.settings), objective.task
     latents, cond = next(batches.random_batches(task.dataset, size, 0, range(step, step + 1), task.device))
     return objective.draw(step, latents, cond, batches.step_rng(0, step, 1))
+
+
+def gradient(objective, loss):
+    """With respect to the schedule's flat weights."""
+    return objective.optimisers["schedule"].gradients(loss)[0].clone()

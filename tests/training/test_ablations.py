@@ -7,7 +7,7 @@ from scipy import stats
 
 import fastguide as fg
 from fastguide.schedules import ConvSchedule
-from fastguide.training.distances import Cloud, energy_distance, energy_score
+from fastguide.training.distances import Cloud, energy_distance, energy_score_and_gradient
 from fastguide.training.held_out import mean_reward
 from fastguide.training.settings import make_settings
 from fastguide.training.times import draw_times
@@ -48,7 +48,7 @@ def test_tables_9_and_14_scale_the_reward_or_never_call_it():
     def gradient(eta, reward=PROBLEM.reward):
         gan = make("gan", reward=reward, reward_weight=eta)
         batch = draw(gan)
-        return torch.autograd.grad(gan.generator_loss(batch, batch.omega), gan.schedule.weights)[0]
+        return gan.leaves.gradients(gan.generator_loss(batch, batch.omega))[0]
 
     without = gradient(0.0, lambda *_: pytest.fail("the reward was called"))
     assert (gradient(0.25) - without).norm() > 0.1 * without.norm()
@@ -95,23 +95,41 @@ def test_tables_12_and_13_share_the_noise_and_the_pairs(shared_noise, shared_pai
 
 @pytest.mark.parametrize(("objective", "one_image"), [("mmd-sc", True), ("mmd-mc", False)])
 def test_the_particles_of_a_cloud_share_their_times(objective, one_image):
-    mmd = make(objective, batch_size=32, particles=8)
-    batch = draw(mmd)
-    apart = mmd.schedule.weight(batch.x_s, batch.stats, batch.embedding)
-    torch.testing.assert_close(batch.omega, apart)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(v.square().mean(), mmd.schedule.weights) for v in (batch.omega, apart))
-    )
+    batch = draw(make(objective, batch_size=32, particles=8))
     assert batch.t.unique_consecutive(return_counts=True)[1].tolist() == [8] * 4
     clouds = batch.embedding.unflatten(0, (4, 8))
     assert bool((clouds == clouds[:, :1]).all()) == one_image
 
 
-def test_the_energy_score_against_its_definition():
+def energy_by_definition(ours, real, exponent):
+    own = torch.stack([torch.pdist(cloud).pow(exponent).mean() for cloud in ours])
+    return 2 * torch.cdist(ours, real).pow(exponent).mean((1, 2)) - own
+
+
+@pytest.mark.parametrize("objective", ["mmd-sc", "mmd-mc"])
+def test_an_mmd_update_has_the_loss_and_gradient_of_equation_9(objective):
+    mmd = make(objective, batch_size=16, particles=4, reward_weight=2.0)
+    batch = draw(mmd)
+    omega = mmd.schedule.weight(batch.x_s, batch.stats, batch.embedding).view(-1, 1, 1, 1)
+    velocity = batch.v_cond + omega * (batch.v_cond - batch.v_uncond)
+    fake, x1 = (batch.x_s + (end - batch.s).view(-1, 1, 1, 1) * velocity for end in (batch.t, 1))
+    distance = energy_by_definition(fake.view(4, 4, -1), batch.real.view(4, 4, -1), 1.75)
+    loss = distance.mean() - 2.0 * PROBLEM.reward(x1, batch.embedding).mean()
+    (expected,) = torch.autograd.grad(loss, mmd.schedule.weights)
+    torch.testing.assert_close(mmd.update(batch, None)["loss"], loss, atol=1e-4, rtol=1e-5)
+    assert (mmd.schedule.weights.grad - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("exponent", [1.0, 1.75, 2.0])
+def test_the_energy_score_against_its_definition(exponent):
     ours, real = torch.randn(3, 5, 7) + 100, torch.randn(3, 6, 7) + 100
-    own = torch.stack([torch.pdist(cloud.double()).pow(1.75).mean() for cloud in ours])
-    expected = 2 * torch.cdist(ours.double(), real.double()).pow(1.75).mean((1, 2)) - own
-    torch.testing.assert_close(energy_score(ours, Cloud.of(real), 1.75), expected.float())
+    exact = ours.double().requires_grad_()
+    expected = energy_by_definition(exact, real.double(), exponent)
+    score, gradient = energy_score_and_gradient(ours, Cloud.of(real), exponent)
+    torch.testing.assert_close(score, expected.float())
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), exact)[0].float())
+    same = torch.ones(4, 7)
+    assert not energy_score_and_gradient(same, Cloud.of(same), exponent)[1].any()
     assert abs(energy_distance(torch.randn(400, 10, 3), torch.randn(400, 10, 3)).mean()) < 0.03
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from fastguide.schedules.convnet import ConvNet, SpectralConv, Stage
 from fastguide.training.settings import make_settings
-from tests.training.rig import PROBLEM, draw, make
+from tests.training.rig import PROBLEM, draw, gradient, make
 
 
 def test_the_papers_discriminator_has_about_five_million_parameters():
@@ -49,11 +49,11 @@ def test_losses_and_gradients_are_equations_12_to_20():
     gan = make("gan", omega_penalty=0.3, reward_weight=2.0, reward_batch_size=3)
     batch = draw(gan)
     s, t, cond = batch.s, batch.t, batch.embedding
-    omega = gan.omega(batch)
+    omega = gan.schedule.weight(batch.x_s, batch.stats, cond)
     velocity = batch.v_cond + omega.view(-1, 1, 1, 1) * (batch.v_cond - batch.v_uncond)
     fake, x1 = (batch.x_s + (end - s).view(-1, 1, 1, 1) * velocity for end in (t, 1))
 
-    actual = [*gan.critic_losses(batch, with_r1=True).values(), gan.generator_loss(batch, omega)]
+    actual = [*gan.critic_losses(batch, with_r1=True).values(), gan.generator_loss(batch, batch.omega)]
     real = batch.real.clone().requires_grad_()
     on_real, on_fake = gan.critic(real, s, t, batch.real_embedding), gan.critic(fake, s, t, cond)
     slope = torch.autograd.grad(on_real.sum(), real, create_graph=True)[0]
@@ -64,8 +64,9 @@ def test_losses_and_gradients_are_equations_12_to_20():
     ]
     torch.testing.assert_close(actual, expected)
     first_conv = gan.critic.stages[0].conv.weight
-    for ours, theirs, weights in zip(actual, expected, [first_conv, first_conv, gan.schedule.weights], strict=True):
-        torch.testing.assert_close(*(torch.autograd.grad(v, weights, retain_graph=True) for v in (ours, theirs)))
+    for pair in zip(actual[:2], expected[:2], strict=True):
+        torch.testing.assert_close(*(torch.autograd.grad(v, first_conv, retain_graph=True) for v in pair))
+    torch.testing.assert_close(gradient(gan, actual[2]), torch.autograd.grad(expected[2], gan.schedule.weights)[0])
 
 
 def test_lazy_r1_is_added_and_scaled_by_its_interval():

@@ -7,7 +7,7 @@ import fastguide as fg
 from fastguide.sampling.euler import time_grid
 from fastguide.training.held_out import Comparison, Point
 from tests.reference import random_dial
-from tests.training.rig import PROBLEM, make
+from tests.training.rig import PROBLEM, gradient, make
 
 NOISE, COND = torch.randn(64, 2, 8, 8, generator=torch.Generator().manual_seed(0)), PROBLEM.classes.repeat(16, 1)
 SHORT = {"objective": "rollout", "batch_size": 16, "sampling_steps": 6, "probe_size": 32, "reference_size": 128}
@@ -64,7 +64,7 @@ def test_the_gradient_is_exact_when_the_velocity_ignores_the_state(step, reward_
     monkeypatch.setattr("fastguide.training.rollout.noise_like", lambda *_: NOISE[:8])
     monkeypatch.setattr("fastguide.training.rollout.jittered_times", lambda *_: time_grid(9))
     batch = rollout.draw(step, NOISE[:8], COND[:8], None)
-    ours = torch.autograd.grad(rollout.loss(batch)[0], rollout.schedule.weights)[0]
+    ours = gradient(rollout, rollout.loss(batch)[0])
 
     x, eta, k = NOISE[:8], batch.eta, batch.strength
     for s, t in itertools.pairwise(time_grid(9)):
