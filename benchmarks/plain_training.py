@@ -48,13 +48,13 @@ def energy(ours, real, exponent=1):
     return 2 * torch.cdist(ours, real).pow(exponent).mean() - torch.cdist(ours, ours).pow(exponent).mean()
 
 
-def train(velocity, dataset, reward, features, objective, settings):
+def train(velocity, dataset, reward, features, objective, settings, fused):
     latent, cond = dataset[0]
     network = Network(len(cond)).to(cond.device)
-    adam = torch.optim.Adam(network.parameters(), 1e-5, fused=True)
+    adam = torch.optim.Adam(network.parameters(), 1e-5, fused=fused)
     if objective == "gan":
         critic = ConvNet(latent.shape, len(cond)).to(cond.device)
-        critic_adam = torch.optim.Adam(critic.parameters(), 1e-5, fused=True)
+        critic_adam = torch.optim.Adam(critic.parameters(), 1e-5, fused=fused)
     size, group = settings.batch_size, getattr(settings, "particles", 1)
     loader = DataLoader(dataset, size // group if objective == "mmd-sc" else size, shuffle=True, drop_last=True)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
@@ -67,9 +67,9 @@ def train(velocity, dataset, reward, features, objective, settings):
 
     def rollout_step(step, data, cond):
         x, count = torch.randn_like(data), settings.sampling_steps
-        opens = (1 - settings.window) / 2 * count
+        inside = round(settings.window * count) + 1  # as many steps as our window touches
         for i, s in enumerate(torch.arange(count, device=x.device)[:, None].expand(-1, size) / count):
-            if opens - 1 < i < opens + settings.window * count:  # as many steps as ours guides
+            if 0 <= i - (count - inside) // 2 < inside:
                 x = x + guided(x, s, s + 1 / count, cond) / count
             else:
                 x = x + velocity(x.detach(), s, cond) / count

@@ -26,7 +26,7 @@ if DEVICE == "cuda":
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("candidate", ["fastguide", "plain loop"])
+@pytest.mark.parametrize("candidate", ["fastguide", "plain loop", "plain loop, fused Adam"])
 @pytest.mark.parametrize("channels", [1, 10])
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_train(objective, channels, candidate, measure):
@@ -39,11 +39,14 @@ def test_train(objective, channels, candidate, measure):
     # Calibration is cut with the run, to keep its share.
     changes = {"steps": 16, "probe_size": 10} if objective == "rollout" else {"steps": 20}
     changes |= {"head_start": 0.0} if objective == "gan" else {}
-    calls = {
-        "fastguide": lambda: fg.train(flow, data, negative=0 * labels[0], progress=False, **models, **changes),
-        "plain loop": lambda: plain_training.train(flow, data, settings=make_settings(objective, **changes), **models),
-    }
-    measure(calls[candidate], work=f"train, {objective}", case=f"{channels}x14x14", candidate=candidate, rounds=3)
+    settings = make_settings(objective, **changes)
+
+    def call():
+        if candidate == "fastguide":
+            return fg.train(flow, data, negative=0 * labels[0], progress=False, **models, **changes)
+        return plain_training.train(flow, data, settings=settings, fused="fused" in candidate, **models)
+
+    measure(call, work=f"train, {objective}", case=f"{channels}x14x14", candidate=candidate, rounds=3)
 
 
 def updates(compile, cuda_graph):

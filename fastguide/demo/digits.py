@@ -9,17 +9,10 @@ from fastguide.demo.models import MlpFlow
 from fastguide.demo.testbed import Testbed, Verdict, load_digits
 from fastguide.evaluation.plots import plot_grid, plot_omega
 from fastguide.sampling.euler import sample, time_grid
-from fastguide.schedules import ClampLinear, Constant, DialSchedule, Interval, Provenance, Schedule, load_schedule
-from fastguide.schedules.base import SETTINGS_FILE
+from fastguide.schedules import ClampLinear, Constant, DialSchedule, Interval, Provenance, Schedule
 
 STEPS = 32
 BACKBONE = {"class": "fastguide digits demo"}
-
-
-def check_replaceable(out: Path) -> None:
-    """The demo replaces its own schedule, and no other."""
-    if (out / SETTINGS_FILE).exists() and load_schedule(out).provenance.backbone != BACKBONE:
-        raise FileExistsError(f"{out} holds a schedule that the demo did not write: choose another folder")
 
 
 def digits_testbed(seed: int = 0, flow_steps: int = 1500, classifier_steps: int = 300) -> Testbed:

@@ -43,7 +43,7 @@ class Trainer:
         # The average takes only weights that have passed the check, so it is also the last good state.
         self.average = copy.deepcopy(objective.schedule).requires_grad_(False)
         self.best = copy.deepcopy(self.average)
-        self.best_score = -math.inf
+        self.best_score, self.parameters = -math.inf, list(objective.parameters())
 
     def start(self) -> None:
         """Begins a new run. The reward is tried at once, since an objective may not need it until much later."""
@@ -63,7 +63,7 @@ class Trainer:
         tensors = self.update(batch, objective.phase(step))
 
         with torch.no_grad():
-            tensors = tensors | {"weight_norm": get_total_norm(list(objective.parameters()))}
+            tensors = tensors | {"weight_norm": get_total_norm(self.parameters)}
             figures = dict(zip(tensors, processes.mean(torch.stack(list(tensors.values()))).tolist(), strict=True))
             if not all(map(math.isfinite, figures.values())):
                 raise TrainingDiverged(f"NaN or infinity in {_cause(batch, figures)} at step {step + 1}", self.result())

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.demo.digits import check_replaceable, digits_testbed, run_demo
+from fastguide.demo.digits import digits_testbed, run_demo
 
 
 @pytest.fixture(scope="module")
@@ -16,10 +16,6 @@ def test_the_demo_writes_its_files_and_guidance_raises_accuracy(testbed, tmp_pat
     assert (verdicts["constant 2"].rows, verdicts["unguided"].rows) == (1, 0.5)
     assert verdicts["learned, strength 0"].rows <= 0.75
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("samples.png", "omega.png"))
-    check_replaceable(tmp_path)
-    fg.Constant(1).save(tmp_path)
-    with pytest.raises(FileExistsError, match="did not write"):
-        check_replaceable(tmp_path)
 
 
 def test_training_and_sampling_through_the_kernels_match_the_twin(testbed):
