@@ -119,9 +119,8 @@ class Backbone:
 def backbone_of(pipe: Any, device: torch.device, options: BackboneOptions, largest_default: int = 0) -> Backbone:
     """`largest_default` caps the resolution where `options` sets none."""
     size = options.resolution or min(native := Backbone(pipe, device).size, largest_default or native)
-    return Backbone(
-        pipe, device, size, options.max_sequence_length, "none" if device.type == "cpu" else options.offload
-    )
+    offload = "none" if device.type == "cpu" else options.offload
+    return Backbone(pipe, device, size, options.max_sequence_length, offload)
 
 
 def load_backbone(model: str, options: ModelOptions) -> Backbone:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.schedules import DialSchedule, Provenance, Schedule
+from fastguide.schedules import DialSchedule, Provenance
 from fastguide.schedules.notation import parse_schedule
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
@@ -72,6 +72,6 @@ def test_a_repository_keeps_its_own_card(hub):
 
 
 def test_a_schedule_says_what_it_is(schedule):
-    text = Schedule.__repr__(schedule.at_strength(0.8))
+    text = repr(schedule.at_strength(0.8))
     facts = "DialSchedule(embedding_dim=4", "strength=0.8", "rollout objective for 400 steps", "FluxTransformer2DModel"
     assert all(fact in text for fact in facts)

@@ -97,6 +97,18 @@ def test_weights_stored_in_8_bits_and_computed_in_bf16(train):
     assert torch.float8_e4m3fn in {weight.dtype for weight in pipe.transformer.parameters()}
 
 
+def test_a_weight_that_wraps_its_values_and_scales_as_torchao_does_is_keyed_on_both():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    def key(value, scale):
+        layer = torch.nn.Module()
+        layer.register_buffer("weight", TwoTensor(torch.full((2,), value), torch.full((2,), scale)))
+        return fingerprint(layer)
+
+    assert key(1.0, 2.0) == key(1.0, 2.0)
+    assert len({key(1.0, 2.0), key(1.0, 3.0), key(0.0, 2.0)}) == 3
+
+
 def test_a_released_checkpoint_resumes(train, tmp_path):
     """Release 0.1 kept no sketches and fewer settings, and its digest and count were of the whole folder."""
     import safetensors.torch
