@@ -50,6 +50,6 @@ def sample(
     facts: dict[str, Any] = {"schedule": notation, "model": model}
     if options.lora:
         facts |= {"lora": options.lora, "lora_scale": options.lora_scale}
-    arguments = (values[name] for name in ("seed", "batch_size", "steps", "negative_prompt"))
-    write_samples(backbone, schedule, texts, out, *arguments, facts=facts)
+    seed, batch_size, steps, negative = (values[name] for name in ("seed", "batch_size", "steps", "negative_prompt"))
+    write_samples(backbone, schedule, texts, out, seed, batch_size, steps, negative, facts)
     click.echo(f"{len(texts)} images and omega.png are in {out}.")

@@ -25,6 +25,7 @@ MOST_ITEMS, MOST_ELEMENTS = 8192, 1 << 24  # of a data set: beyond either, a ran
 # The largest change in a sample's sketch that counts as rounding, as a share of the sketches' size. fp32 kernels
 # differ by 1e-3 at most, with TF32. Half precision, or another kind of machine that may use it, drifts by percents.
 TOLERANCE, LOOSE_TOLERANCE = 0.01, 0.1
+FURTHER_LOOKS = 3  # a single one can come out close by chance, which would refuse a sound resume
 
 
 def _values(cond: Cond) -> list[Tensor]:
@@ -91,13 +92,13 @@ def _gap(first: Tensor | None, second: Tensor | None) -> float:
 def first_change(before: Tensors, now: Tensors, same_machine: bool, again: Callable[[], Tensors]) -> str | None:
     """The name of what differs, if anything does.
 
-    Random crops or dropout make any two looks differ. So a difference counts only if it is well beyond that between
-    `now` and a second look, `again()`.
+    Random crops or dropout make any two looks differ. So a difference counts only if it is well beyond those among
+    `now` and some further looks, `again()`.
     """
     tolerance = TOLERANCE if same_machine else LOOSE_TOLERANCE
     gaps = {name: _gap(before.get(name), now.get(name)) for name in itertools.chain(now, before)}
     if max(gaps.values()) <= tolerance:
         return None
-    second = again()
-    scatter = {name: _gap(now[name], second[name]) for name in now}
-    return next((name for name, gap in gaps.items() if gap > max(tolerance, 4 * scatter.get(name, 0))), None)
+    looks = [now, *(again() for _ in range(FURTHER_LOOKS))]
+    scatter = {name: max(_gap(a[name], b[name]) for a, b in itertools.combinations(looks, 2)) for name in now}
+    return next((name for name, gap in gaps.items() if gap > max(tolerance, 3 * scatter.get(name, 0))), None)

@@ -95,7 +95,7 @@ def _learn(job: Job, backbone: Backbone, data: Encoded, models: dict[str, Any], 
     """`models` are the reward and the features of latents."""
     provenance, rewarded = _provenance(backbone, job.options, data), models["reward"] is not None
     reward_batch_size = backbone.batch_for(REWARD_BATCH_AT_512, LARGEST_REWARD_BATCH)
-    changes = {"shift": backbone.shift(), "reward_batch_size": reward_batch_size} | job.changes
+    changes: dict[str, Any] = {"shift": backbone.shift(), "reward_batch_size": reward_batch_size} | job.changes
     settings = make_settings(job.objective, job.preset, **changes)
 
     def on_step(figures: dict[str, float], schedule: NetworkSchedule) -> None:

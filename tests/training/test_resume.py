@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import fastguide as fg
+from fastguide.training.behaviour import first_change
 from tests.gaussians import Gaussians
 
 PROBLEM, OTHER = Gaussians(count=256), Gaussians(count=256, seed=1)
@@ -73,10 +74,17 @@ def test_random_augmentation_is_not_a_change(tmp_path):
             latent, cond = super().__getitem__(index)
             return latent + 0.05 * torch.randn_like(latent), cond
 
+    torch.manual_seed(7)  # under the problem's own seed the first jitter would be a class's mean
     for _ in range(2):
         train(tmp_path, dataset=Jittered(LATENTS, CONDS))
     with pytest.raises(ValueError, match="the data is not"):
         train(tmp_path, dataset=Jittered(*OTHER.dataset.tensors))
+
+
+@pytest.mark.parametrize(("before", "change"), [(1.1, None), (2.0, "reward")])
+def test_two_looks_that_agree_by_chance_do_not_hide_that_a_reward_is_random(before, change):
+    looks = ({"reward": torch.full((1, 1, 1), value)} for value in (before, 1.0, 1.0, 0.9, 1.05))
+    assert first_change(next(looks), next(looks), True, looks.__next__) == change
 
 
 @pytest.mark.parametrize(
