@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fastguide.data.columns import Row, column_name
 from fastguide.data.text import read_lines
@@ -81,7 +81,7 @@ def _find_header(path: Path, encoding: str, needs: Needs) -> Header:
 
 def _parse(path: Path, encoding: str, header: Header, quoted: bool) -> Iterator[tuple[str, list[str]]]:
     lines = itertools.islice(read_lines(path, encoding), header.line + 1, None)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True, quoting=quoting)
     first = header.line + 2
     try:

@@ -14,7 +14,7 @@ MAX_TEXT_BYTES = 1 << 30
 FENCE = re.compile(r"```\w*\s*")  # around what was pasted from a chat or a README
 
 # No text holds NUL, so it can mark what does not decode. A strict decoder's error would not tell the line.
-codecs.register_error("fastguide.mark", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("fastguide.mark", lambda error: ("\0", error.end))
 
 
 def _lines(file: io.BufferedReader, name: str, encoding: str) -> Iterator[str]:

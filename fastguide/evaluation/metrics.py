@@ -51,18 +51,16 @@ def aesthetic(weights: Mapping[str, str], device: torch.device) -> Metric:
     path = weights_file(weights["aesthetic"], "sac+logos+ava1-l14-linearMSE.pth", "--aesthetic")
     with loading(str(path)):
         head = torch.load(path, device, weights_only=True)
-        layers = nn.ModuleList(
-            nn.ParameterList([head[f"layers.{i}.weight"], head[f"layers.{i}.bias"]]) for i in (0, 2, 4, 6, 7)
-        )
+        layers = [nn.ParameterList([head[f"layers.{i}.weight"], head[f"layers.{i}.bias"]]) for i in (0, 2, 4, 6, 7)]
     encoder = Clip(weights["aesthetic_clip"], device)
 
     def measure(images: Sequence[Image], captions: Sequence[str]) -> Tensor:
         h = encoder.embed_images(images)
-        for weight, bias in layers:  # type: ignore[misc]
-            h = F.linear(h, weight, bias)
+        for layer in layers:
+            h = F.linear(h, *layer)
         return h[:, 0]
 
-    return Metric(measure, models=(layers, *encoder.identity()))
+    return Metric(measure, models=(*layers, *encoder.identity()))
 
 
 def pickscore(weights: Mapping[str, str], device: torch.device) -> Metric:

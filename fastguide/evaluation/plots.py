@@ -75,7 +75,7 @@ def plot_trade_off(
         for name, points in curves.items():
             index = list(lines).index(name) if name in lines else len(lines)
             color, marker = f"C{index % 10}", "osD^v<>"[index // 10 % 7]
-            values = dict(zip(("x", "y", "xerr", "yerr"), zip(*points, strict=True), strict=False))
+            values: dict[str, Any] = dict(zip(("x", "y", "xerr", "yerr"), zip(*points, strict=True), strict=False))
             lines[name] = axes.errorbar(**values, color=color, marker=marker, markersize=4, elinewidth=0.8, capsize=2)
         axes.set(xlabel=x, ylabel=y, yscale="log" if log else "linear", title=title)
     _legend(figure, list(lines.values()), list(lines))
