@@ -76,7 +76,7 @@ assert os.waitpid(child, 0)[1] == 0 and step()
 
 
 def test_a_large_result_reuses_memory_only_when_no_view_of_it_is_left():
-    x = torch.ones(2, 4, 512, 512).contiguous(memory_format=torch.channels_last)
+    x = torch.ones(2, 4, 1024, 1025).contiguous(memory_format=torch.channels_last)
 
     def step(t):
         return fg.guided_euler_step(x, x, None, omega=0, s=0, t=t, backend="cpu")

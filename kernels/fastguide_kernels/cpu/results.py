@@ -14,7 +14,8 @@ from collections import deque
 import torch
 from torch import Tensor
 
-LARGE = 1 << 23  # bytes
+LARGE = 32 << 20  # bytes. The C library reuses smaller blocks itself.
+HUGE_PAGE = 2 << 20
 _spare: deque[mmap.mmap] = deque(maxlen=1)
 
 
@@ -41,7 +42,7 @@ def empty_like(like: Tensor) -> Tensor:
     result = torch.empty_like(like)
     if result.nbytes < LARGE or sys.platform != "linux":
         return result
-    block = _block(result.nbytes)
-    lease = memoryview(block)  # which lives as long as the storage, and so as long as any view of the result
+    block = _block(result.nbytes + -result.nbytes % HUGE_PAGE)
+    lease = memoryview(block)[: result.nbytes]  # which lives as long as the storage, and so as any view of it
     weakref.finalize(lease, _release, block).atexit = False
     return result.set_(torch.frombuffer(lease, dtype=torch.uint8).untyped_storage(), 0, result.shape, result.stride())

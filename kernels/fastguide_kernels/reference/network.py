@@ -83,7 +83,7 @@ def prepare(weights: Tensor, architecture: Architecture, size: int) -> Layers:
 
 
 def _normalised(w: dict[str, Tensor], name: str, h: Tensor) -> Tensor:
-    return F.layer_norm(h, h.shape[-1:], w[f"{name}.gain"], w[f"{name}.shift"], NORM_EPS)
+    return torch.layer_norm(h, h.shape[-1:], w[f"{name}.gain"], w[f"{name}.shift"], NORM_EPS)
 
 
 def _dense(w: dict[str, Tensor], name: str, h: Tensor) -> Tensor:
