@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fastguide.runtime import hub
 from fastguide.runtime.files import StrPath, replacing
+from fastguide.runtime.settings_file import read_settings
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "schedule.json"
 WEIGHTS_FILE = "schedule.safetensors"
-MAX_SETTINGS_BYTES = 1 << 20
 CARD = """\
 ---
 library_name: fastguide
@@ -122,15 +122,9 @@ def load_schedule(folder_or_hub_id: StrPath) -> Schedule:
     if not (path := folder / SETTINGS_FILE).is_file():
         raise FileNotFoundError(f"{folder_or_hub_id} is not a schedule's folder: it has no {SETTINGS_FILE}")
     try:
-        if path.stat().st_size > MAX_SETTINGS_BYTES:
-            raise ValueError(f"it is larger than {MAX_SETTINGS_BYTES} bytes")
-        settings = json.loads(path.read_bytes())
-        if not isinstance(settings, dict) or not isinstance(settings.get("format_version"), int):
-            raise ValueError("it has no format_version, so fastguide did not write it")
-        if (version := settings.pop("format_version")) > FORMAT_VERSION:
-            raise ValueError(f"it has format {version}, newer than this release's {FORMAT_VERSION}: upgrade fastguide")
+        settings = read_settings(path, FORMAT_VERSION)
         if (kind := settings.pop("kind", None)) not in Schedule.kinds:
             raise ValueError(f"its kind is {kind!r}, not one of {', '.join(Schedule.kinds)}")
         return Schedule.kinds[kind].restore(settings.pop("arguments", {}), folder, Provenance(**settings))
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError) as error:
         raise ValueError(f"cannot load the schedule in {path}: {error}") from error
