@@ -143,15 +143,17 @@ class Evaluation:
         return sums
 
     def _row(self, name: str, keys: list[str], real: dict[str, Sums]) -> Row:
-        sums, cost, shown = {metric: Sums() for metric in self.metrics}, torch.zeros(3, dtype=torch.float64), []
+        sums, costs, shown = {metric: Sums() for metric in self.metrics}, [], []
         for key in keys:
             tensors = self.parts[key]
             for metric in sums:
                 sums[metric].add(tensors[metric])
-            cost += tensors["cost"]
+            costs.append(tensors["cost"].double())
             shown += list(tensors.get("shown", ()))
-        count, passes, seconds = cost.tolist()
-        return Row(name, estimates(sums, real), passes / count, seconds / count, torch.stack(shown[:SHOWN_IMAGES]))
+        counts, passes, seconds = torch.stack(costs).T
+        # The median, since whichever schedule runs first pays for compiling and warming up.
+        cost = float(passes.sum() / counts.sum()), float((seconds / counts).median())
+        return Row(name, estimates(sums, real), *cost, torch.stack(shown[:SHOWN_IMAGES]))
 
     def run(self, data: Selection, schedules: Mapping[str, Schedule]) -> list[Row]:
         """The rows, in the first process. The others get none."""
