@@ -35,7 +35,7 @@ def _t5(kind=tf.T5EncoderModel, config=tf.T5Config):
     return kind(config(vocab_size=len(WORDS), d_model=WIDTH, d_kv=4, d_ff=16, num_layers=1, num_heads=2))
 
 
-def _vae(channels=4):
+def vae(channels=4):
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
     return d.AutoencoderKL(
         block_out_channels=(4, 4, 4),
@@ -63,7 +63,7 @@ def _sd3():
     first, second = (_clip(tf.CLIPTextModelWithProjection, 8) for _ in range(2))
     scheduler = d.FlowMatchEulerDiscreteScheduler(shift=3.0)
     return d.StableDiffusion3Pipeline(
-        transformer, scheduler, _vae(16), first, tokenizer(), second, tokenizer(), _t5(), tokenizer()
+        transformer, scheduler, vae(16), first, tokenizer(), second, tokenizer(), _t5(), tokenizer()
     )
 
 
@@ -73,7 +73,7 @@ def _flux():
         joint_attention_dim=WIDTH, pooled_projection_dim=WIDTH, axes_dims_rope=(2, 2, 4), guidance_embeds=True,
     )  # fmt: skip
     scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    return d.FluxPipeline(scheduler, _vae(), _clip(tf.CLIPTextModel), tokenizer(), _t5(), tokenizer(), transformer)
+    return d.FluxPipeline(scheduler, vae(), _clip(tf.CLIPTextModel), tokenizer(), _t5(), tokenizer(), transformer)
 
 
 def _qwen():
@@ -94,7 +94,7 @@ def _z_image():
     for token in (transformer.x_pad_token, transformer.cap_pad_token):
         token.detach().normal_()
     encoder = tf.Qwen3Model(_language(tf.Qwen3Config, num_key_value_heads=2, head_dim=8, initializer_range=1.0))
-    return d.ZImagePipeline(d.FlowMatchEulerDiscreteScheduler(), _vae(), encoder, tokenizer(), transformer)
+    return d.ZImagePipeline(d.FlowMatchEulerDiscreteScheduler(), vae(), encoder, tokenizer(), transformer)
 
 
 def _sana():
@@ -124,7 +124,10 @@ def _wan(second=False):
 def pipeline(family):
     torch.manual_seed(0)
     makers = [_sd3, _flux, _qwen, _z_image, _sana, _wan, lambda: _wan(second=True)]
-    pipe = makers[FAMILIES.index(family)]()
+    return ready(makers[FAMILIES.index(family)]())
+
+
+def ready(pipe):
     for part in pipe.components.values():
         if isinstance(part, torch.nn.Module):
             part.eval()

@@ -1,136 +1,221 @@
 """One call of a classic pipeline under our guidance.
 
-The pipeline runs its own loop with its own guidance switched on, so that it encodes the negative prompt and offers
-both passes. We run only the passes that the step needs, keep their outputs, and hand the pipeline a placeholder for
-its own combination. Our wrapper of `scheduler.step` then ignores what it made of that.
+The pipeline runs its own loop, with its own guidance switched on, so that it encodes the negative prompt and offers
+both passes. It calls stand-ins for its models, which run only what the step needs, and for its scheduler.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from fastguide.pipelines.families import Arguments, Passes
-from fastguide.pipelines.identity import denoisers, schedule_of
-from fastguide.pipelines.run import Request, Run, intercept, take_rows
-
-# Any scale that switches a pipeline's unconditional pass on. Its value reaches no result.
-SWITCH_ON = 2.0
-
-
-def prepare_options(request: Request, options: dict[str, Any]) -> int:
-    """Refuses what we do not handle, and switches guidance on in `options`. Returns the number of prompts."""
-    family = request.family
-    for name, fine in family.refused.items():
-        value = options.get(name)
-        if value is not None and not (isinstance(value, int | float) and value in fine):
-            raise ValueError(f"fg.guide does not handle {family.name}'s {name}: leave it out")
-    options[family.scale] = SWITCH_ON
-
-    prompt = options.get("prompt")
-    given = options.get("prompt_embeds") if prompt is None else [prompt] if isinstance(prompt, str) else prompt
-    count = 0 if given is None else len(given)
-    if options.get("negative_prompt_embeds") is None:
-        negative = options.get("negative_prompt")
-        if negative is None and (schedule := schedule_of(request.omega)):
-            negative = schedule.provenance.negative_prompt
-        if negative is None and family.needs_negative:
-            negative = ""
-        if isinstance(negative, str):
-            options["negative_prompt"] = negative if isinstance(prompt, str) else [negative] * count
-    return count
-
-
-def _fusable(scheduler: Any) -> bool:
-    plain = not (scheduler.config.get("stochastic_sampling") or scheduler.config.get("invert_sigmas"))
-    return type(scheduler).__name__ == "FlowMatchEulerDiscreteScheduler" and plain
+from fastguide.pipelines.batches import Pass, embed, prompt_in
+from fastguide.pipelines.caches import calls_per_step
+from fastguide.pipelines.identity import control_names, denoisers
+from fastguide.pipelines.options import Scale
+from fastguide.pipelines.passes import Layout, Restart, Runner, copied
+from fastguide.pipelines.request import Refusal, Request
+from fastguide.pipelines.solver import Handover, make_stepper, position, view_position
+from fastguide.pipelines.standins import StandIn
+from fastguide.pipelines.tracing import Guidance, plain
+from fastguide.pipelines.turn import Turn
+from fastguide.sampling.stepper import Step, Stepper
+from fastguide.sampling.weights import per_sample
+from fastguide.schedules import BoundSchedule
 
 
 class GuidedCall:
-    def __init__(self, request: Request, pipe: Any, prompts: int) -> None:
-        self.request, self.family, self.pipe, self.prompts = request, request.family, pipe, prompts
-        self.run: Run | None = None
-        self.velocities: list[Tensor] = []  # of this step: the conditional one, then the unconditional one
-        self.cancel: dict[int, Callable[[], None]] = {}
-        self.fusable = _fusable(pipe.scheduler)
+    def __init__(self, request: Request, pipe: Any, scale: Scale, prompts: int | None, layout: Layout) -> None:
+        self.request, self.pipe, self.scale, self.prompts, self.layout = request, pipe, scale, prompts, layout
+        self.controls = control_names(pipe)
+        self.runner = Runner([*denoisers(pipe), *(pipe.__dict__[name] for name in self.controls)], request.report)
+        self.watching = request.omega is not None or request.rule is not None or request.record
+        self.stand_ins: dict[int, StandIn] = {}
+        self.steps_taken = 0
+        self.guided_once = False
+        self.control_batch = 0
+        self.turn: Turn | None = None
+        self.begin_loop()
+        request.report.clear()
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        scheduler = self.pipe.scheduler
-        own_step, stock_step = scheduler.__dict__.get("step"), scheduler.step
-        scheduler.step = functools.wraps(stock_step)(functools.partial(self.step, stock_step))
-        for model in denoisers(self.pipe):
-            self.listen(model)
-        try:
-            yield
-        finally:
-            for cancel in self.cancel.values():
-                cancel()
-            del scheduler.step
-            if own_step is not None:
-                scheduler.step = own_step
+    def begin_loop(self) -> None:
+        """Some pipelines run several: one for each stretch of a video, say."""
+        if self.turn is not None and self.turn.spared:
+            raise Refusal("it runs its model outside its loop")
+        self.stepper: Stepper | None = None
+        self.turn, self.first, self.index, self.batch = None, 0, 0, 0
+        self.calls: list[bool] = []  # of this step, True for the denoiser's and False for a ControlNet's
+        self.outputs: dict[tuple[bool, int], Any] = {}  # the latest of each of those calls
 
-    def listen(self, model: Any) -> None:
-        self.cancel[id(model)] = intercept(model, self.denoise)
+    def stand_in(self, name: str, real: Any) -> StandIn:
+        if id(real) not in self.stand_ins:
+            if name == "scheduler":
+                own = {"step": self.take_step, "set_timesteps": self.set_timesteps}
+                methods = {k: functools.wraps(getattr(real, k))(functools.partial(v, real)) for k, v in own.items()}
+            else:
+                methods = {"__call__": functools.partial(self.run_model, real, name not in self.controls)}  # type: ignore[dict-item]
+            self.stand_ins[id(real)] = StandIn(real, **methods)
+        return self.stand_ins[id(real)]
 
-    def denoise(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = dict(zip(self.family.batched, args, strict=False)) | kwargs
-        if self.family.passes is Passes.SEPARATE:
-            self.separate_pass(model, arguments)
+    def set_timesteps(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.begin_loop()
+        return scheduler.set_timesteps(*args, **kwargs)
+
+    def _guess(self, call: Pass) -> None:
+        """Settles on a layout before the first step has shown it."""
+        joint = call.doubled() if self.layout.joint is None else self.layout.joint
+        cond = int(joint and not call.listed) if self.layout.cond is None else self.layout.cond
+        self.layout = replace(self.layout, joint=joint, cond=cond)
+
+    def _conditional(self, call: Pass) -> Pass:
+        self._guess(call)
+        half, cond = len(call) // 2, self.layout.cond or 0
+        return call.take(slice(cond * half, (cond + 1) * half)) if self.layout.joint else call
+
+    def _start(self, call: Pass) -> Stepper:
+        request, scheduler, omega = self.request, self.pipe.__dict__["scheduler"], self.request.omega
+        timestep = call.arguments.get("timestep", call.arguments.get("timesteps"))
+        self.first = (position(scheduler, timestep) or 0) if self.layout.first is None else self.layout.first
+        if request.per_sample:
+            cond = self._conditional(call)
+            if request.learned and self.layout.cond and not self.layout.joint:
+                raise Refusal("a learned schedule needs the prompt first, and it runs the unconditional pass first")
+            like = tree_leaves(cond.latents)[0].new_empty(len(cond), 0)
+            omega = request.for_batch(like, self.prompts, lambda: embed(prompt_in(cond.arguments)))
+        if not self.steps_taken:
+            self.scale.hold()
+        shown = request.record or self.scale.shown
+        return make_stepper(scheduler, self.first, request, omega, record=request.learned and shown)
+
+    def run_model(self, model: Any, denoiser: bool, /, *args: Any, **kwargs: Any) -> Any:
+        call = Pass.of(model, tuple(map(plain, args)), {name: plain(value) for name, value in kwargs.items()})
+        key = denoiser, self.calls.count(denoiser)
+        self.calls.append(denoiser)
+        if self.stepper is None and (denoiser or not self.request.per_sample):
+            self.stepper = self._start(call)
+        if self.stepper is not None and self.turn is None:
+            if (step := self.stepper.at(self.index)) is not None:
+                self.turn = Turn(step, self.layout.sign, self._settle)
+            elif key in self.outputs:  # a step that needs no model: the scheduler will not look at this
+                return self.outputs[key]
+        if not denoiser and not self.control_batch:
+            self.control_batch = len(call)
+            if self.layout.doubled_controls is None and (self.request.timed or self.request.per_sample):
+                self.layout = replace(self.layout, doubled_controls=call.doubled())
+        if self.turn is None or not self.watching:
+            self.outputs[key] = self.runner.whole(call, denoiser)
+            return self.outputs[key]
+        return self._denoise(self.turn, call, key) if denoiser else self._control(self.turn, call, key)
+
+    def _spares(self, step: Step) -> bool:
+        return self.request.omega is not None and not self.scale.off and self.runner.can_spare(step)
+
+    def _control(self, turn: Turn, call: Pass, key: tuple[bool, int]) -> Any:
+        step, output = turn.step, None
+        doubled = self.layout.doubled_controls and self.layout.joint is not False
+        if self._spares(step) and not turn.trace.mixed:
+            if turn.calls == 1 and not step.guided and not self.layout.joint and not self.layout.cond:
+                output = self.outputs.get((False, 0))
+            elif doubled and len(call) == self.control_batch and (step.rows is None or len(call) == self.batch):
+                self._guess(call)
+                output = self.runner.joint(call, step, self.layout.cond or 0, counted=False)
+        turn.spared |= output is not None
+        self.outputs[key] = self.runner.whole(call, False) if output is None else output
+        return self.outputs[key]
+
+    def _denoise(self, turn: Turn, call: Pass, key: tuple[bool, int]) -> Any:
+        step, self.batch = turn.step, self.batch or len(call)
+        if turn.trace.mixed:  # one more pass on the side, as in skip-layer guidance
+            if key[1] > turn.calls or (turn.calls == 1 and len(call) == self.batch):
+                raise Refusal("it guides more than once for each step of its scheduler")
+            self.outputs[key] = self.runner.whole(call)
+            return self.outputs[key]
+        if turn.calls == 2:
+            raise Refusal("it runs more than two passes in a step")
+        if turn.calls == 1 and calls_per_step(call.model) == 1:
+            raise ValueError("cache-dit would mix this pipeline's two passes: give it enable_separate_cfg=True")
+        if self.layout.doubled_controls and self.control_batch % self.batch:  # its two halves only looked alike
+            self.layout = replace(self.layout, doubled_controls=False)
+            if turn.spared:
+                self._restart(self.layout, "its ControlNet's batch cannot be told apart")
+        turn.calls += 1
+        spares = self._spares(step) and len(call) == self.batch
+        if turn.calls == 1:
+            turn.latents = lambda: self._conditional(call).latents
+            if spares:
+                self._guess(call)
+        if spares and self.layout.joint and turn.calls == 1:
+            turn.spared, output = True, self.runner.joint(call, step, self.layout.cond or 0)
+        elif spares and not self.layout.joint and not self.layout.cond and turn.calls == 2:
+            turn.spared, output = True, self.runner.second(call, step, self.outputs[True, 0])
         else:
-            self.joint_pass(model, arguments)
-        self.listen(model)
-        # With no elements, the pipeline's own arithmetic on it costs next to nothing.
-        return (torch.empty(len(arguments[self.family.batched[0]]), 2, 1, 0, 1, device="cpu"),)
+            output = self.runner.whole(call)
+            self.outputs[key] = output = copied(output) if self.runner.reuses_buffers else output
+            return turn.trace.watch(output, key[1])
+        self.outputs[key] = output
+        return turn.trace.watch(copied(output) if turn.calls == 2 else output, key[1])
 
-    def evaluate(self, model: Any, arguments: Arguments) -> Tensor:
-        velocity = self.family.velocity(model(**arguments)[0], model.config)
-        self.request.report.rows += len(velocity)
-        return velocity
+    def _settle(self, turn: Turn, guidance: Guidance) -> Step:
+        cond, uncond = guidance.cond.source, guidance.uncond.source
+        joint = cond.call == uncond.call
+        if abs(abs(cond.start - uncond.start) - joint / 2) > 1e-9 or turn.calls != 2 - joint:
+            raise Refusal("its batch holds more than a conditional and an unconditional pass")
+        found = replace(self.layout, joint=joint, cond=int(cond.start > uncond.start) if joint else cond.call)
+        if found != self.layout and (turn.spared or self.request.per_sample):
+            self._restart(replace(found, doubled_controls=None), "it changes the order of its passes")
+        self.layout, self.guided_once = found, True
+        self.scale.observe(guidance.weight)
+        if self.request.omega is not None and not self.scale.changed:
+            return turn.step
+        if self.request.omega is not None and not (self.request.constant or 0) > 0:
+            raise ValueError(
+                "a callback or an option such as use_dynamic_cfg changed guidance_scale, but omega sets the weight of "
+                "every step: put the change into omega, or leave omega out"
+            )
+        return replace(turn.step, omega=guidance.weight, rows=None)
 
-    def keep_uncond(self, velocity: Tensor, rows: Tensor | None) -> None:
-        self.velocities.append(velocity if rows is None else self.velocities[0].index_copy(0, rows, velocity))
+    def _restart(self, layout: Layout, otherwise: str) -> None:
+        raise Refusal(otherwise) if self.steps_taken else Restart(layout)
 
-    def separate_pass(self, model: Any, arguments: Arguments) -> None:
-        run = self.run = self.run or Run(self.request, self.pipe, arguments, self.prompts)
-        if not self.velocities:
-            velocity = self.evaluate(model, arguments)
-            self.velocities.append(velocity.clone() if run.guided else velocity)  # a CUDA graph reuses its output
-        elif run.guided:
-            chosen = arguments if run.rows is None else take_rows(self.family, arguments, run.rows)
-            self.keep_uncond(self.evaluate(model, chosen), run.rows)
+    def take_step(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        handover, turn, stepper = Handover(scheduler, args, kwargs), self.turn, self.stepper
+        if stepper is None or True not in self.calls:
+            raise Refusal("it steps its scheduler without having called its denoiser")
+        here = self.first + self.index
+        found = (view_position if self.index else position)(scheduler, handover.timestep)
+        if found not in (None, here) and not self.index:
+            self._restart(replace(self.layout, first=found), "the start of one of its loops cannot be told")
+        if found not in (None, here) and self.request.timed and getattr(scheduler, "begin_index", None) is None:
+            raise Refusal("it does not take its scheduler's timesteps in order")
 
-    def joint_pass(self, model: Any, arguments: Arguments) -> None:
-        batch = len(arguments[self.family.batched[0]]) // 2
-        halves = slice(0, batch), slice(batch, 2 * batch)
-        cond, uncond = halves if self.family.passes is Passes.COND_FIRST else halves[::-1]
-        run = self.run = self.run or Run(self.request, self.pipe, take_rows(self.family, arguments, cond), self.prompts)
-        if run.rows is None:
-            both = self.evaluate(model, arguments)
-            self.velocities = [both[cond], both[uncond]]
-        elif not run.guided:
-            self.velocities = [self.evaluate(model, take_rows(self.family, arguments, cond))]
+        if turn is None:
+            result = handover.answer(handover.sample, here + 1)
+        elif not self.watching:
+            result = handover.run(plain)
         else:
-            chosen = torch.cat([torch.arange(cond.start, cond.stop, device=run.rows.device), run.rows + uncond.start])
-            both = self.evaluate(model, take_rows(self.family, arguments, chosen))
-            self.velocities = [both[:batch]]
-            self.keep_uncond(both[batch:], run.rows)
-
-    def step(self, stock_step: Any, _: Tensor, timestep: Any, sample: Tensor, *args: Any, **kwargs: Any) -> Any:
-        run, velocities, scheduler = self.run, self.velocities, self.pipe.scheduler
-        if run is None or len(velocities) != 1 + run.guided or velocities[0].shape != sample.shape:
-            raise RuntimeError("the pipeline did not offer both passes: a callback may have switched its guidance off")
-        v_cond, v_uncond, self.velocities = velocities[0], velocities[-1], []
-        plain_call = not args and kwargs.get("per_token_timesteps") is None and kwargs.get("return_dict") is False
-        if plain_call and self.fusable:
-            result = (run.euler_step(sample, v_cond, v_uncond),)
-            scheduler._step_index = (scheduler.begin_index or 0) + run.index + 1  # as its own step would leave it
-        else:
-            velocity = run.adjusted_velocity(sample, v_cond, v_uncond)
-            # A multistep solver keeps what it is given, and an unguided velocity is still the denoiser's own buffer.
-            result = stock_step(velocity if run.guided else velocity.clone(), timestep, sample, *args, **kwargs)
-        run.index += 1
+            result = turn.advance(handover, here + 1)
+            self._conclude(turn, handover.sample)
+        if turn is not None:
+            turn.close()
+        self.turn, self.calls, self.index, self.steps_taken = None, [], self.index + 1, self.steps_taken + 1
+        if self.index == len(stepper.grid.times) - 1:
+            self.begin_loop()
         return result
+
+    def _conclude(self, turn: Turn, state: Tensor) -> None:
+        step, request = turn.step, self.request
+        if turn.assumed_sign and turn.sign != self.layout.sign:
+            self._restart(replace(self.layout, sign=turn.sign), "it negates its prediction late, and only at times")
+        if not self.guided_once and request.omega is not None and any(other.guided for other in step.stepper.steps):
+            raise Refusal(
+                "it ran no unconditional pass. A distilled model may have none, and other pipelines need a "
+                "negative prompt, or all of its embeddings"
+            )
+        omega = step.omega
+        weight = step.stepper.weights.get(step.index, 0.0) if isinstance(omega, BoundSchedule) else omega
+        self.scale.latest = weight
+        if request.record:
+            request.report.times.append(step.s)
+            request.report.weights.append(per_sample(weight, state))

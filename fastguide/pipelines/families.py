@@ -1,146 +1,132 @@
-"""How each family of pipelines calls its denoiser. A new family is one more entry of `FAMILIES`."""
+"""The families that can be trained on: how each encodes a prompt and calls its denoiser on [B, C, H, W] latents.
 
-import enum
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+A new one is one more entry of `FAMILIES`. `fg.guide` needs none.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-Arguments = dict[str, Any]  # of a denoiser, by name
-Prompt = dict[str, Tensor]  # "tokens" [B, L, D], with "pooled" [B, E] or "mask" [B, L]
+from fastguide.pipelines.batches import Prompt, masked
 
 
-class Passes(enum.Enum):
-    SEPARATE = "a conditional call, then an unconditional one"
-    UNCOND_FIRST = "one batch of [unconditional, conditional]"
-    COND_FIRST = "one batch of [conditional, unconditional]"
+def call_default(pipe: Any, name: str) -> Any:
+    return inspect.signature(type(pipe).__call__).parameters[name].default
 
 
-def embed(prompt: Prompt) -> Tensor:
-    """What a learned schedule sees of a prompt: the pooled embedding, or else the mean of its real tokens."""
-    if "pooled" in prompt:
-        return prompt["pooled"].float()
-    mask = prompt["mask"].bool()[..., None]
-    return torch.where(mask, prompt["tokens"], 0).sum(1, dtype=torch.float32) / mask.sum(1).clamp(min=1)
+def pack(x: Tensor) -> Tensor:
+    return rearrange(x, "b c (h p) (w q) -> b (h w) (c p q)", p=2, q=2)
 
 
-def masked(tokens: Tensor, mask: Tensor | None) -> Prompt:
-    """Without a mask, padding is the tokens that are all zero."""
-    return {"tokens": tokens, "mask": tokens.any(-1) if mask is None else mask.bool()}
+def unpack(tokens: Tensor, like: Tensor) -> Tensor:
+    return rearrange(tokens, "b (h w) (c p q) -> b c (h p) (w q)", h=like.shape[2] // 2, p=2, q=2)
 
 
-def padded(tokens: list[Tensor]) -> Prompt:
-    return masked(pad_sequence(tokens, batch_first=True), None)
+def _sd3_prompt(pipe: Any, texts: list[str], length: int, negative: bool) -> Prompt:
+    tokens, _, pooled, _ = pipe.encode_prompt(
+        texts, None, None, do_classifier_free_guidance=False, max_sequence_length=length
+    )
+    return {"tokens": tokens, "pooled": pooled}
 
 
-def _pooled(arguments: Arguments) -> Prompt:
-    return {"tokens": arguments["encoder_hidden_states"], "pooled": arguments["pooled_projections"]}
+def _sd3(pipe: Any, x: Tensor, sigma: Tensor, prompt: Prompt) -> Tensor:
+    timestep = sigma * pipe.scheduler.config.num_train_timesteps
+    return pipe.transformer(x, prompt["tokens"], prompt["pooled"], timestep, return_dict=False)[0]
 
 
-def renormalise_tokens(guided: Tensor, v_cond: Tensor) -> Tensor:
+def _flux_prompt(pipe: Any, texts: list[str], length: int, negative: bool) -> Prompt:
+    tokens, pooled, _ = pipe.encode_prompt(texts, max_sequence_length=length)
+    return {"tokens": tokens, "pooled": pooled}
+
+
+def _flux(pipe: Any, x: Tensor, sigma: Tensor, prompt: Prompt) -> Tensor:
+    distilled = pipe.transformer.config.guidance_embeds
+    output = pipe.transformer(
+        pack(x),
+        encoder_hidden_states=prompt["tokens"],
+        pooled_projections=prompt["pooled"],
+        timestep=sigma,
+        guidance=torch.full_like(sigma, call_default(pipe, "guidance_scale")) if distilled else None,
+        txt_ids=x.new_zeros(prompt["tokens"].shape[1], 3),
+        img_ids=pipe._prepare_latent_image_ids(len(x), x.shape[2] // 2, x.shape[3] // 2, x.device, x.dtype),
+        return_dict=False,
+    )
+    return unpack(output[0], x)
+
+
+def _qwen_prompt(pipe: Any, texts: list[str], length: int, negative: bool) -> Prompt:
+    return masked(*pipe.encode_prompt(texts, max_sequence_length=length))
+
+
+def _qwen(pipe: Any, x: Tensor, sigma: Tensor, prompt: Prompt) -> Tensor:
+    output = pipe.transformer(
+        pack(x),
+        encoder_hidden_states=prompt["tokens"],
+        encoder_hidden_states_mask=prompt["mask"],
+        timestep=sigma,
+        img_shapes=[[(1, x.shape[2] // 2, x.shape[3] // 2)]] * len(x),
+        return_dict=False,
+    )
+    return unpack(output[0], x)
+
+
+def _z_image_prompt(pipe: Any, texts: list[str], length: int, negative: bool) -> Prompt:
+    # The pipeline rewrites the list that it is given.
+    return masked(pipe.encode_prompt(list(texts), do_classifier_free_guidance=False, max_sequence_length=length)[0])
+
+
+def _z_image(pipe: Any, x: Tensor, sigma: Tensor, prompt: Prompt) -> Tensor:
+    captions = [
+        tokens[:length] for tokens, length in zip(prompt["tokens"], prompt["mask"].sum(1).tolist(), strict=True)
+    ]
+    frames = pipe.transformer(list(x[:, :, None]), 1 - sigma, captions, return_dict=False)[0]
+    return -torch.stack(frames).squeeze(2)
+
+
+def _sana_prompt(pipe: Any, texts: list[str], length: int, negative: bool) -> Prompt:
+    instruction = None if negative else call_default(pipe, "complex_human_instruction")
+    return masked(
+        *pipe.encode_prompt(texts, False, max_sequence_length=length, complex_human_instruction=instruction)[:2]
+    )
+
+
+def _sana(pipe: Any, x: Tensor, sigma: Tensor, prompt: Prompt) -> Tensor:
+    timestep = sigma * pipe.scheduler.config.num_train_timesteps * pipe.transformer.config.timestep_scale
+    output = pipe.transformer(x, prompt["tokens"], timestep, encoder_attention_mask=prompt["mask"], return_dict=False)
+    return output[0][:, : x.shape[1]]  # any further channels are a variance
+
+
+def _renormalise_tokens(guided: Tensor, v_cond: Tensor) -> Tensor:
     """Qwen-Image gives each token of the guided velocity the norm of the conditional one."""
-    target, actual = (torch.linalg.vector_norm(v.float(), dim=-1, keepdim=True) for v in (v_cond, guided))
-    return (guided * (target / actual.clamp(min=1e-20))).to(guided.dtype)
+    tokens = pack(guided)
+    target, actual = (torch.linalg.vector_norm(v.float(), dim=-1, keepdim=True) for v in (pack(v_cond), tokens))
+    return unpack((tokens * (target / actual.clamp(min=1e-20))).to(guided.dtype), guided)
 
 
-def _without_variance(output: Tensor, config: Any) -> Tensor:
-    return output.chunk(2, dim=1)[0] if config.out_channels // 2 == config.in_channels else output
-
-
-@dataclass(frozen=True)
-class Family:
+class Family(NamedTuple):
     name: str
-    pipelines: tuple[str, ...]  # class names; the first is the text-to-image one
-    modular: tuple[str, ...]
-    passes: Passes
-    batched: tuple[str, ...]  # the denoiser's arguments with a batch dimension, starting with the positional ones
-    prompt: Callable[[Arguments], Prompt]
-    scale: str = "guidance_scale"  # the argument of a call that turns its unconditional pass on
-    needs_negative: bool = False  # whether that pass also needs a negative prompt
-    latents: Callable[[Any], Tensor] = lambda first_argument: first_argument
-    velocity: Callable[[Any, Any], Tensor] = lambda output, config: output  # with diffusers' sign
+    prompt: Callable[[Any, list[str], int, bool], Prompt]
+    denoise: Callable[[Any, Tensor, Tensor, Prompt], Tensor]  # the velocity, with diffusers' sign
+    tokenizer: str = "tokenizer"  # the one that max_sequence_length applies to
     adjust: Callable[[Tensor, Tensor], Tensor] | None = None  # what the pipeline does to the guided velocity
-    refused: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # options, with the values that are fine
+    call_options: tuple[tuple[str, Any], ...] = ()  # that make a call keep to the size that it is asked for
 
 
-def _with_variants(stem: str) -> tuple[str, ...]:
-    return tuple(f"{stem}{variant}Pipeline" for variant in ("", "Img2Img", "Inpaint"))
+FAMILIES = {
+    "StableDiffusion3Pipeline": Family("SD3", _sd3_prompt, _sd3, "tokenizer_3"),
+    "FluxPipeline": Family("Flux", _flux_prompt, _flux, "tokenizer_2"),
+    "QwenImagePipeline": Family("Qwen-Image", _qwen_prompt, _qwen, adjust=_renormalise_tokens),
+    "ZImagePipeline": Family("Z-Image", _z_image_prompt, _z_image),
+    "SanaPipeline": Family("Sana", _sana_prompt, _sana, call_options=(("use_resolution_binning", False),)),
+}
 
 
-_IP_ADAPTER = dict.fromkeys(
-    (f"{sign}ip_adapter_image{form}" for sign in ("", "negative_") for form in ("", "_embeds")), ()
-)
-_COMMON = ("hidden_states", "timestep", "encoder_hidden_states")
-
-FAMILIES = (
-    Family(
-        "SD3",
-        _with_variants("StableDiffusion3"),
-        ("StableDiffusion3ModularPipeline",),
-        Passes.UNCOND_FIRST,
-        (*_COMMON, "pooled_projections"),
-        _pooled,
-        refused=_IP_ADAPTER | {"skip_guidance_layers": ()},
-    ),
-    Family(
-        "Flux",
-        _with_variants("Flux"),
-        (),  # Flux's modular pipelines have no guider
-        Passes.SEPARATE,
-        (*_COMMON, "pooled_projections", "guidance"),
-        _pooled,
-        scale="true_cfg_scale",
-        needs_negative=True,
-        refused=_IP_ADAPTER,
-    ),
-    Family(
-        "Qwen-Image",
-        _with_variants("QwenImage"),
-        ("QwenImageModularPipeline",),
-        Passes.SEPARATE,
-        (*_COMMON, "encoder_hidden_states_mask", "guidance"),
-        lambda arguments: masked(arguments["encoder_hidden_states"], arguments.get("encoder_hidden_states_mask")),
-        scale="true_cfg_scale",
-        needs_negative=True,
-        adjust=renormalise_tokens,
-    ),
-    Family(
-        "Z-Image",
-        _with_variants("ZImage"),
-        ("ZImageModularPipeline",),
-        Passes.COND_FIRST,
-        ("x", "t", "cap_feats"),
-        lambda arguments: padded(arguments["cap_feats"]),
-        latents=lambda frames: torch.stack(frames).squeeze(2),
-        velocity=lambda frames, config: torch.stack(frames).squeeze(2).neg_(),
-        refused={"cfg_normalization": (0,), "cfg_truncation": (1,)},
-    ),
-    Family(
-        "Sana",
-        ("SanaPipeline",),
-        (),
-        Passes.UNCOND_FIRST,
-        (*_COMMON, "encoder_attention_mask"),
-        lambda arguments: masked(arguments["encoder_hidden_states"], arguments["encoder_attention_mask"]),
-        velocity=_without_variance,
-    ),
-    Family(
-        "Wan",
-        ("WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline"),
-        ("WanModularPipeline", "Wan22ModularPipeline"),
-        Passes.SEPARATE,
-        (*_COMMON, "encoder_hidden_states_image"),
-        lambda arguments: masked(arguments["encoder_hidden_states"], None),
-    ),
-)
-
-
-def family_named(class_name: str) -> Family:
-    for family in FAMILIES:
-        if class_name in family.pipelines or class_name in family.modular:
-            return family
-    known = ", ".join(family.pipelines[0] for family in FAMILIES)
-    raise TypeError(f"fastguide does not handle {class_name}: it handles {known}, and their image-to-image forms")
+def text_to_image_family(class_name: str) -> Family:
+    if class_name not in FAMILIES:
+        known = ", ".join(FAMILIES)
+        raise TypeError(f"training and the commands take the text-to-image pipelines {known}, and not a {class_name}")
+    return FAMILIES[class_name]

@@ -1,17 +1,35 @@
-"""Recognising the backbone that a schedule was trained for."""
+"""Finding a pipeline's models, and recognising the backbone that a schedule was trained for."""
 
 import json
 from typing import Any
 
 from fastguide.schedules import BoundSchedule, Schedule
 
+# A pipeline's denoisers are those that it has of the first group of which it has any.
+DENOISERS = (
+    ("transformer", "transformer_2", "unconditional_transformer", "unet"),
+    ("prior", "decoder"),
+    ("dit", "denoiser", "model"),
+)
+CONTROLS = ("controlnet", "brushnet")
 # Settings that can differ between copies of one architecture.
 INCIDENTAL = ("sample_size", "quantization_config")
 
 
+def denoiser_names(pipe: Any) -> list[str]:
+    parts = getattr(pipe, "__dict__", {})
+    groups = ([name for name in group if callable(parts.get(name))] for group in DENOISERS)
+    return next((names for names in groups if names), [])
+
+
 def denoisers(pipe: Any) -> list[Any]:
     """Wan 2.2 has two."""
-    return [model for name in ("transformer", "transformer_2") if (model := getattr(pipe, name, None)) is not None]
+    return [pipe.__dict__[name] for name in denoiser_names(pipe)]
+
+
+def control_names(pipe: Any) -> list[str]:
+    """The models that run before the denoiser at each step, and feed it."""
+    return [name for name, part in pipe.__dict__.items() if name.startswith(CONTROLS) and callable(part)]
 
 
 def describe(denoiser: Any) -> dict[str, Any]:

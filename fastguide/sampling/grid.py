@@ -9,6 +9,7 @@ from typing import Literal
 from torch import Tensor
 
 Span = tuple[float, float]  # a step's s and t
+Kind = Literal["times", "flow", "exploding"]  # what the grid was given as: times, or sigmas of either sort
 Numbers = Iterable[float] | Tensor
 
 
@@ -18,7 +19,7 @@ class Grid:
 
     times: list[float]
     sigmas: list[float]
-    kind: Literal["times", "flow", "exploding"]
+    kind: Kind
 
     def forward_spans(self) -> list[Span]:
         """The spans that a learned schedule is asked about, which must go forward.

@@ -6,11 +6,10 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from fastguide.sampling.grid import Numbers, Span, make_grid
-from fastguide.sampling.guidance import combine
+from fastguide.sampling.grid import Kind, Numbers, Span, make_grid
 from fastguide.sampling.weights import Omega, StepWeight, per_sample, settle
 from fastguide.schedules import BoundSchedule
-from fastguide.step.calls import geometric_stats, guided_euler_step
+from fastguide.step.calls import combine, geometric_stats, guided_euler_step
 from fastguide.step.rules import GuidanceRule, check_rule
 
 
@@ -52,21 +51,22 @@ class Stepper:
         self.rule, self.prediction, self.record, self.backend = rule, prediction, record, backend
         self.weights: dict[int, Tensor] = {}
         spans = grid.forward_spans()
-        self._settled = list(zip(settle(0.0 if omega is None else omega, spans), spans, strict=True))
+        weights = settle(0.0 if omega is None else omega, spans)
+        self.steps = [
+            Step(self, i, *grid.times[i : i + 2], *grid.sigmas[i : i + 2], *weights[i], span, grid.kind)  # type: ignore[call-arg, arg-type]
+            for i, span in enumerate(spans)
+        ]
 
     def at(self, index: int) -> "Step | None":
         """The step from the grid's point `index`, or None if the model need not run there."""
-        (omega, rows), seen = self._settled[index]
-        return Step(
-            self, index, *self.grid.times[index : index + 2], *self.grid.sigmas[index : index + 2], omega, rows, seen
-        )
+        return self.steps[index]
 
     def __iter__(self) -> Iterator["Step"]:
         self.weights = {}
-        return (step for index in range(len(self._settled)) if (step := self.at(index)))
+        return (step for index in range(len(self.steps)) if (step := self.at(index)))
 
     def __len__(self) -> int:
-        return sum(self.at(index) is not None for index in range(len(self._settled)))
+        return sum(self.at(index) is not None for index in range(len(self.steps)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +86,7 @@ class Step:
     omega: StepWeight
     rows: Tensor | None
     seen: Span  # the span that a learned schedule is asked about
+    kind: Kind
 
     @property
     def guided(self) -> bool:
@@ -94,31 +95,29 @@ class Step:
 
     def __call__(self, x: Tensor, cond: Tensor, uncond: Tensor | None = None) -> Tensor:
         """The state after a guided Euler step, in one pass over the [B, ...] latents."""
-        uncond, options = self._operands(x, cond, uncond)
-        return guided_euler_step(x, cond, uncond, **options)
+        return guided_euler_step(x, cond, uncond if self.guided else None, **self._options(x, cond, uncond))
 
     def with_stats(self, x: Tensor, cond: Tensor, uncond: Tensor) -> tuple[Tensor, Tensor]:
         """The next state, and the `stats` of this one."""
         if not self._as_seen:
             return self(x, cond, uncond), self.stats(x, cond, uncond)
-        uncond, options = self._operands(x, cond, uncond)
-        return guided_euler_step(x, cond, uncond, return_stats=True, **options)
+        return guided_euler_step(x, cond, uncond, return_stats=True, **self._options(x, cond, uncond))
 
     def combine(self, x: Tensor, cond: Tensor, uncond: Tensor | None = None) -> Tensor:
         """The guided prediction alone, of the kind that the model makes, for a solver of your own."""
-        weight, rule = self.weight(x, cond, uncond), self.stepper.rule
+        weight, rule, backend = self.weight(x, cond, uncond), self.stepper.rule, self.stepper.backend
         if uncond is None or not self.guided:
             return cond
         if rule is not None and self.stepper.prediction == "denoised" and self.sigma:  # rules act on velocities
-            velocities = ((x - denoised) / self.sigma for denoised in (cond, uncond))
-            return x.add(combine(*velocities, omega=weight, rule=rule), alpha=-self.sigma)
-        return combine(cond, uncond, omega=weight, rule=rule)
+            v_cond, v_uncond = ((x - denoised) / self.sigma for denoised in (cond, uncond))
+            return x.add(combine(v_cond, v_uncond, omega=weight, rule=rule, backend=backend), alpha=-self.sigma)
+        return combine(cond, uncond, omega=weight, rule=rule, backend=backend)
 
     def weight(self, x: Tensor, cond: Tensor, uncond: Tensor | None = None) -> Tensor | float:
         """The step's weight: a number, or [B] of them."""
         weight, uncond = self.omega, self._needed(cond, uncond)
         if isinstance(weight, BoundSchedule):
-            state = x * self.s if self.stepper.grid.kind == "exploding" else x
+            state = x * self.s if self.kind == "exploding" else x
             weight = weight.weight(state, self.stats(x, cond, uncond))
         if self.stepper.record:
             self.stepper.weights[self.index] = per_sample(weight, x)
@@ -126,7 +125,7 @@ class Step:
 
     def stats(self, x: Tensor, cond: Tensor, uncond: Tensor) -> Tensor:
         """The [B, 5] `geometric_stats` that a learned schedule sees."""
-        (s, t), kind, backend = self.seen, self.stepper.grid.kind, self.stepper.backend
+        (s, t), kind, backend = self.seen, self.kind, self.stepper.backend
         if self.stepper.prediction == "denoised":
             scale = self.s if kind == "exploding" else 1
             cond, uncond = ((denoised.float() - scale * x) / (1 - self.s) for denoised in (cond, uncond))
@@ -139,8 +138,7 @@ class Step:
     @property
     def _as_seen(self) -> bool:
         """Whether the step's own times and outputs are those that its statistics are made of."""
-        stepper = self.stepper
-        return self.seen == (self.s, self.t) and stepper.grid.kind != "exploding" and stepper.prediction == "velocity"
+        return self.seen == (self.s, self.t) and self.kind != "exploding" and self.stepper.prediction == "velocity"
 
     def _needed(self, cond: Tensor, uncond: Tensor | None) -> Tensor:
         if not self.guided:
@@ -149,16 +147,15 @@ class Step:
             raise ValueError(f"step {self.index} is guided, so it needs uncond: run that pass whenever step.guided")
         return uncond
 
-    def _operands(self, x: Tensor, cond: Tensor, uncond: Tensor | None) -> tuple[Tensor, dict[str, Any]]:
-        stepper = self.stepper
+    def _options(self, x: Tensor, cond: Tensor, uncond: Tensor | None) -> dict[str, Any]:
+        stepper, uncond = self.stepper, self._needed(cond, uncond)
         in_kernel = self._as_seen and not stepper.record
         options = {
             "omega": self.omega if in_kernel else self.weight(x, cond, uncond),
-            "rule": stepper.rule if self.guided else None,
+            "rule": stepper.rule,
+            "prediction": stepper.prediction,
             "backend": stepper.backend,
         }
-        if stepper.prediction != "velocity":
-            options["prediction"] = stepper.prediction
-        if stepper.grid.kind == "times":
-            return self._needed(cond, uncond), options | {"s": self.s, "t": self.t}
-        return self._needed(cond, uncond), options | {"sigma": self.sigma, "sigma_next": self.sigma_next}
+        if self.kind == "times":
+            return options | {"s": self.s, "t": self.t}
+        return options | {"sigma": self.sigma, "sigma_next": self.sigma_next}

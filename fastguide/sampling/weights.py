@@ -11,7 +11,7 @@ from torch import Tensor
 from fastguide.sampling.grid import Span
 from fastguide.schedules import BoundSchedule, Constant, NetworkSchedule, Schedule
 from fastguide.step.arguments import checked_weight
-from fastguide.step.calls import Weight
+from fastguide.step.weights import Weight
 
 Omega = Weight | Callable[[float], float]  # all that `omega=` takes for a whole trajectory
 StepWeight = float | Tensor | BoundSchedule

@@ -8,10 +8,10 @@ import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch import Tensor, nn
 
-from fastguide.pipelines.adapters import ADAPTERS, call_default, pack, unpack
-from fastguide.pipelines.families import Prompt, embed
+from fastguide.pipelines.batches import Prompt, embed
+from fastguide.pipelines.families import call_default, text_to_image_family
 from fastguide.runtime.processes import default_device
-from fastguide.workflows.loading import load_pipeline, text_to_image_family
+from fastguide.workflows.loading import load_pipeline
 from fastguide.workflows.options import BackboneOptions, ModelOptions
 from fastguide.workflows.placement import taking_a_turn
 
@@ -31,13 +31,12 @@ class Backbone:
         """`size` is the side of the square images, and by default the model's own."""
         self.pipe, self.device, self.offload = pipe, device, offload
         self.family = text_to_image_family(type(pipe).__name__)
-        self.adapter = ADAPTERS[self.family.name]
         side = pipe.transformer.config.get("sample_size") or 128
         self.size: int = size or pipe.vae.config.get("sample_size") or side * pipe.vae_scale_factor
         patch = 2 if self.family.name != "Sana" else pipe.transformer.config.patch_size
         if self.size % (pipe.vae_scale_factor * patch) or self.size <= 0:
             raise ValueError(f"the resolution must be a multiple of {pipe.vae_scale_factor * patch}, got {self.size}")
-        limit = getattr(getattr(pipe, self.adapter.tokenizer), "model_max_length", math.inf)
+        limit = getattr(getattr(pipe, self.family.tokenizer), "model_max_length", math.inf)
         self.text_length: int = text_length or int(min(call_default(pipe, "max_sequence_length"), limit))
         for model in pipe.components.values():
             if isinstance(model, nn.Module):
@@ -61,7 +60,7 @@ class Backbone:
 
     @torch.no_grad()
     def encode_prompts(self, texts: list[str], negative: bool = False) -> Prompt:
-        return self.adapter.prompt(self.pipe, texts, self.text_length, negative)
+        return self.family.prompt(self.pipe, texts, self.text_length, negative)
 
     def turn_of(self, role: str, working_memory: float) -> AbstractContextManager[None]:
         """In the block the VAE and the "text_encoder"s or the "transformer" have the device to themselves."""
@@ -103,17 +102,15 @@ class Backbone:
         step = self.batch_for(ROWS_AT_512, 512)
         for first in range(0, len(x), step):
             rows = slice(first, first + step)
-            output = self.adapter.denoise(
+            output = self.family.denoise(
                 self.pipe, x[rows].to(model.dtype), 1 - s[rows], {name: value[rows] for name, value in prompt.items()}
             )
-            parts.append(-self.family.velocity(output, model.config))
+            parts.append(-output)
         return torch.cat(parts)
 
     def flow_options(self) -> dict[str, Any]:
         """What `fg.train` and `fg.sample` need besides `velocity` to treat latents as the pipeline does."""
-        adjust = self.family.adjust
-        packed = adjust and (lambda guided, v_cond: unpack(adjust(pack(guided), pack(v_cond)), guided))
-        return {"embed": embed, "adjust": packed}
+        return {"embed": embed, "adjust": self.family.adjust}
 
 
 def backbone_of(pipe: Any, device: torch.device, options: BackboneOptions, largest_default: int = 0) -> Backbone:

@@ -11,9 +11,9 @@ import torch
 from tqdm.auto import tqdm
 
 from fastguide.evaluation.plots import plot_omega
-from fastguide.pipelines.adapters import call_default
+from fastguide.pipelines.families import call_default
 from fastguide.pipelines.guide import guide
-from fastguide.pipelines.run import Report
+from fastguide.pipelines.request import Report
 from fastguide.runtime.files import prepare_folder, replacing
 from fastguide.runtime.outputs import in_the_way
 from fastguide.schedules import Schedule
@@ -59,7 +59,7 @@ def generate(
             max_sequence_length=backbone.text_length,
             generator=[torch.Generator().manual_seed(seed) for seed in seeds],
             output_type="np",
-            **dict(backbone.adapter.call_options) | options,
+            **dict(backbone.family.call_options) | options,
         ).images
     if not torch.from_numpy(pixels).isfinite().all():
         raise FloatingPointError("the pipeline returned NaN: try another --dtype")

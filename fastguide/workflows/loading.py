@@ -7,18 +7,10 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline
 
-from fastguide.pipelines.adapters import ADAPTERS
-from fastguide.pipelines.families import Family, family_named
+from fastguide.pipelines.families import Family, text_to_image_family
 from fastguide.runtime import hub
 from fastguide.runtime.extras import require
 from fastguide.workflows.options import ModelOptions
-
-
-def text_to_image_family(class_name: str) -> Family:
-    family = family_named(class_name)
-    if family.name not in ADAPTERS or class_name != family.pipelines[0]:
-        raise TypeError(f"training and the commands take text-to-image pipelines, and this is a {class_name}")
-    return family
 
 
 def _folder_or_repository(model: str) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastguide.data.cache import EncodingCache
-from fastguide.pipelines.families import Prompt
+from fastguide.pipelines.batches import Prompt
 from fastguide.pretrained.clip import Clip
 from fastguide.training.rewards import checked_output
 from fastguide.workflows.backbone import Backbone

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from fastguide.data import DEFAULT_ENCODING
+from fastguide.pipelines.families import text_to_image_family
 from fastguide.runtime import processes
 from fastguide.runtime.files import StrPath
 from fastguide.schedules import NetworkSchedule
 from fastguide.training.settings import choose_objective
-from fastguide.workflows.loading import text_to_image_family
 from fastguide.workflows.options import BackboneOptions, TrainOptions
 from fastguide.workflows.rewards import ImageReward
 from fastguide.workflows.training import Job, run_job

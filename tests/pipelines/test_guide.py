@@ -185,34 +185,6 @@ def test_the_pipeline_is_as_before_after_an_error(pipe):
     assert state() == before
 
 
-@pytest.mark.parametrize("family", ["sd3", "flux", "wan"])
-def test_a_callback_cannot_switch_guidance_off_silently(pipe, family):
-    def switch_off(pipe, step, timestep, tensors):
-        pipe._guidance_scale = 0.0
-        return {name: value[-2:] for name, value in tensors.items()}
-
-    inputs = ["prompt_embeds", "pooled_prompt_embeds"] if family == "sd3" else []
-    options = {"callback_on_step_end": switch_off, "callback_on_step_end_tensor_inputs": inputs}
-    if family == "flux":  # there that is the distilled model's input, which is already fixed
-        assert_same(guided(pipe, 2.0, **options), guided(pipe, 2.0))
-    else:
-        with pytest.raises(RuntimeError, match="did not offer both passes"):
-            guided(pipe, 2.0, **options)
-
-
-@pytest.mark.parametrize(
-    ("family", "option"),
-    [
-        ("sd3", {"skip_guidance_layers": [0]}),
-        ("z-image", {"cfg_truncation": 0.5}),
-        ("flux", {"ip_adapter_image_embeds": []}),
-    ],
-)
-def test_unhandled_options_are_refused_by_name(pipe, option):
-    with pytest.raises(ValueError, match=next(iter(option))):
-        guided(pipe, 2.0, **option)
-
-
 def test_other_refusals():
     pipe = tiny.pipeline("sd3")
     with pytest.raises(TypeError, match="does not handle Linear"):
