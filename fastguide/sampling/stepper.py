@@ -50,12 +50,10 @@ class Stepper:
         self.grid = grid = make_grid(times, sigmas, variance_exploding)
         self.rule, self.prediction, self.record, self.backend = rule, prediction, record, backend
         self.weights: dict[int, Tensor] = {}
-        spans = grid.forward_spans()
-        weights = settle(0.0 if omega is None else omega, spans)
-        self.steps = [
-            Step(self, i, *grid.times[i : i + 2], *grid.sigmas[i : i + 2], *weights[i], span, grid.kind)  # type: ignore[call-arg, arg-type]
-            for i, span in enumerate(spans)
-        ]
+        self.steps: list[Step] = []
+        for i, (weight, rows, seen) in enumerate(settle(0.0 if omega is None else omega, grid)):
+            (s, t), (sigma, sigma_next) = grid.times[i : i + 2], grid.sigmas[i : i + 2]
+            self.steps.append(Step(self, i, s, t, sigma, sigma_next, weight, rows, seen, grid.kind))
 
     def at(self, index: int) -> "Step | None":
         """The step from the grid's point `index`, or None if the model need not run there."""

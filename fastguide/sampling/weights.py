@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastguide.sampling.grid import Span
+from fastguide.sampling.grid import Grid, Span
 from fastguide.schedules import BoundSchedule, Constant, NetworkSchedule, Schedule
 from fastguide.step.arguments import checked_weight
 from fastguide.step.weights import Weight
@@ -39,8 +39,14 @@ def _number(weight: Any, s: float) -> float:
     return float(weight)
 
 
-def settle(omega: Omega, spans: Sequence[Span]) -> list[tuple[StepWeight, Tensor | None]]:
-    """For each step its weight, which is 0.0 if it guides nobody, and the samples that it guides, or None for all."""
+def settle(omega: Omega, grid: Grid) -> list[tuple[StepWeight, Tensor | None, Span]]:
+    """For each step: its weight, which is 0.0 if it guides nobody; the samples that it guides, or None for all; and
+    the span that a learned schedule is asked about."""
+    spans = grid.forward_spans()
+    return [(*weight, span) for weight, span in zip(_weights(omega, spans), spans, strict=True)]
+
+
+def _weights(omega: Omega, spans: Sequence[Span]) -> list[tuple[StepWeight, Tensor | None]]:
     if isinstance(omega, Tensor):
         if omega.ndim > 1:
             raise ValueError(f"omega has shape {tuple(omega.shape)}: pass one value, or one for each sample")
