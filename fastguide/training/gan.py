@@ -22,7 +22,7 @@ class Gan(OneStepObjective):
         self.optimisers["critic"] = Optimiser(self.critic, lambda step: settings.critic_lr * self.warmup(step), betas)
         self.compiled_inputs, self.compiled_logits = map(task.compiled, (self.critic_inputs, self.critic.logits))
         self.compiled_generator_loss = task.compiled(self.generator_loss)
-        # On a CPU, R1 is nearly all convolutions: at the paper's size it takes a minute to compile and runs no faster.
+        # On a CPU, R1 is nearly all convolutions: compiling it would nearly double the wait, and it runs no faster.
         self.compiled_r1 = self.logits_and_r1 if task.device.type == "cpu" else task.compiled(self.logits_and_r1)
 
     def first_schedule_step(self) -> int:
