@@ -20,7 +20,8 @@ class Gan(OneStepObjective):
         self.critic = ConvNet(task.latent_shape, task.embedding_dim).to(task.device)
         betas = settings.critic_beta1, settings.critic_beta2
         self.optimisers["critic"] = Optimiser(self.critic, lambda step: settings.critic_lr * self.warmup(step), betas)
-        self.compiled_inputs, self.compiled_logits = map(task.compiled, (self.critic_inputs, self.critic.logits))
+        self.compiled_inputs = task.compiled(self.critic_inputs)
+        self.compiled_logits = task.compiled(self.critic.logits)
         self.compiled_generator_loss = task.compiled(self.generator_loss)
         # On a CPU, R1 is nearly all convolutions: compiling it would nearly double the wait, and it runs no faster.
         self.compiled_r1 = self.logits_and_r1 if task.device.type == "cpu" else task.compiled(self.logits_and_r1)

@@ -50,7 +50,9 @@ def test_a_replayed_run_follows_the_run_without_graphs(objective, compile, monke
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     options = {"objective": objective, "reward": PROBLEM.reward, "steps": 24, "batch_size": 8, "sampling_steps": 4}
-    options |= {"gan": {"critic_lr": 1e-4, "head_start": 0.0}, "rollout": {"probe_size": 16}}.get(objective, {})
+    options |= {"gan": {"critic_lr": 1e-4, "head_start": 0.0}, "rollout": {"probe_size": 16, "reference_size": 64}}.get(
+        objective, {}
+    )
 
     def run(**switch):
         log = []
