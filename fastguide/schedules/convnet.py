@@ -41,6 +41,7 @@ class SpectralConv(nn.Conv2d):
     Inductor fuses `mv` and `dot`, whereas `vector @ matrix` is a call to BLAS with a kernel to compile on each side.
     """
 
+    bias: Tensor
     left: Tensor
     right: Tensor
 
@@ -103,7 +104,7 @@ class ConvNet(nn.Module):
                 module.power_iteration()
 
     def filters(self) -> list[Filter]:
-        return [stage.filter() for stage in self.stages]
+        return [stage.filter() for stage in self.stages if isinstance(stage, Stage)]
 
     def context_of(self, s: Tensor, t: Tensor, embedding: Tensor) -> Tensor:
         times = self.times(torch.cat([self.source(s[:, None]), self.target(t[:, None])], dim=1))
