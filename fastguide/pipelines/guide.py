@@ -41,7 +41,8 @@ def guide(
         rule: `Rescale`, `ZeroStar` or `APG`, in place of the plain combination.
         record: Keep the latest call's weights in the `Report` that the block is given.
     """
-    stock, names = type(pipe), denoiser_names(pipe)
+    stock: Any = type(pipe)
+    names = denoiser_names(pipe)
     if not names or "scheduler" not in pipe.__dict__:
         raise Refusal(f"it has no {'scheduler' if names else 'denoiser'}").of(stock)
     request = make_request(pipe, omega, rule, record)
@@ -76,7 +77,7 @@ def _install_guider(pipe: Any, request: Request, undo: contextlib.ExitStack) -> 
 
 def _call(pipe: Any, stock: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     request = _requests.get(id(pipe))
-    if request is None or type(pipe).__base__ is not stock:  # a copy that was made inside a block
+    if request is None or type(pipe).__bases__ != (stock,):  # a copy that was made inside a block
         return stock.__call__(pipe, *args, **kwargs)
     positional, names = call_names(stock)
     given = dict(**dict(zip(positional, args, strict=False)), **kwargs)
@@ -114,7 +115,7 @@ def _random_state(options: dict[str, Any]) -> Callable[[], None]:
     given = options.get("generator") or torch.default_generator
     generators = given if isinstance(given, list) else [given]
     if given is torch.default_generator and torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
+        generators.extend(torch.cuda.default_generators)
     states = [generator.get_state() for generator in generators]
 
     def rewind() -> None:

@@ -113,5 +113,5 @@ def _supply_negative(request: Request, names: set[str], options: dict[str, Any])
     if negative is None and "true_cfg_scale" in names:  # these guide only when they are given one
         negative = ""
     if isinstance(negative, str) and "negative_prompt" in names:
-        single = isinstance(options.get("prompt"), str) or not (count := count_prompts(options))
-        options["negative_prompt"] = negative if single else [negative] * count
+        count = None if isinstance(options.get("prompt"), str) else count_prompts(options)
+        options["negative_prompt"] = [negative] * count if count else negative

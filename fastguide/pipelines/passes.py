@@ -85,6 +85,7 @@ class Runner:
         """Both passes as one batch. A sample that is not guided gets its conditional output twice."""
         half, like = len(call) // 2, tree_leaves(call.latents)[0]
         own = torch.arange(half, device="cpu" if call.listed else like.device)
+        rows: Rows
         if step.rows is None:
             rows, others = slice(cond * half, (cond + 1) * half), own
         else:

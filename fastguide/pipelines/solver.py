@@ -43,7 +43,7 @@ def view_position(scheduler: Any, timestep: Any) -> int | None:
         return None
     if timestep.untyped_storage().data_ptr() != grid.untyped_storage().data_ptr():
         return None
-    return (timestep.storage_offset() - grid.storage_offset()) // max(grid.stride(0), 1)
+    return int(timestep.storage_offset() - grid.storage_offset()) // max(grid.stride(0), 1)
 
 
 def position(scheduler: Any, timestep: Any) -> int | None:

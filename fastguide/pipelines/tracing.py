@@ -70,7 +70,7 @@ class Trace:
 
     def traced(self, terms: Sequence[Term], dtype: torch.dtype | None = None) -> "Traced":
         tensor = terms[0].value.as_subclass(Traced)
-        tensor.trace, tensor.terms, tensor.cast = self, terms, dtype or terms[0].value.dtype
+        tensor.owner, tensor.terms, tensor.cast = self, terms, dtype or terms[0].value.dtype
         return tensor
 
     def guidance(self, terms: Sequence[Term]) -> Guidance:
@@ -106,15 +106,15 @@ def plain(value: Any) -> Any:
     """The ordinary tensor that `value` stands for, as it leaves the step."""
     if not isinstance(value, Traced):
         return value
-    term = value.trace.evaluate(value)
-    value.trace.check(term.source)
+    term = value.owner.evaluate(value)
+    value.owner.check(term.source)
     return term.value
 
 
 class Traced(Tensor):
     """The sum of its `terms`: one, or one from each pass."""
 
-    trace: Trace
+    owner: Trace
     terms: Sequence[Term]
     cast: torch.dtype
 
@@ -153,10 +153,17 @@ def _summands(name: str, args: Sequence[Any]) -> list[tuple[Any, float | None]]:
     return []
 
 
+def _is_guided(value: Any) -> bool:
+    """Whether the combination is complete, so that any more arithmetic is on top of guidance."""
+    if not isinstance(value, Traced) or len(value.terms) != 2:
+        return False
+    return math.isclose(abs(value.terms[0].factor + value.terms[1].factor), 1, rel_tol=1e-6)
+
+
 def _sum(summands: list[tuple[Any, Any]]) -> Traced | None:
     terms: dict[tuple[Source, int], Term] = {}
     for tensor, factor in summands:
-        if not isinstance(tensor, Traced) or factor is None or tensor.trace.over:
+        if not isinstance(tensor, Traced) or factor is None or tensor.owner.over:
             return None
         for term in tensor.terms:
             before = terms[key].factor if (key := (term.source, id(term.value))) in terms else 0.0
@@ -164,8 +171,8 @@ def _sum(summands: list[tuple[Any, Any]]) -> Traced | None:
     sources = {term.source for term in terms.values()}
     if len(terms) > 1 and (len(terms) > 2 or len(sources) < 2 or any(source.call == GUIDED for source in sources)):
         return None
-    tensor.trace.mixed |= len(terms) == 2
-    return tensor.trace.traced(
+    tensor.owner.mixed |= len(terms) == 2
+    return tensor.owner.traced(
         list(terms.values()), functools.reduce(torch.promote_types, (t.cast for t, _ in summands))
     )
 
@@ -174,20 +181,20 @@ def _defer(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
     """The result, if the operation can wait until the guided prediction is needed."""
     first = args[0]
     if not kwargs and (summands := _summands(name, args)):
-        return _sum(summands)
+        return _sum(summands) if name == "neg" or not any(_is_guided(value) for value in args) else None
     if name == "stack" and not any((*args[1:], *kwargs.values())):
         return _stack(first)
-    if not isinstance(first, Traced) or first.trace.over:
+    if not isinstance(first, Traced) or first.owner.over:
         return None
     options = [*args[1:], *kwargs.values()]
     if name in _CASTS or (name == "to" and len(options) == 1 and isinstance(options[0], torch.dtype)):
-        return first.trace.traced(first.terms, _CASTS.get(name) or options[0])
+        return first.owner.traced(first.terms, _CASTS.get(name) or options[0])
     if name in _SELECTIONS and len(first.terms) == 2 and not any(isinstance(v, Tensor) for v in tree_leaves(options)):
         results = [func(term.value, *args[1:], **kwargs) for term in first.terms]
         pairs = [results] if name in ("getitem", "squeeze") else list(zip(*results, strict=True))
         if all(pair[0].shape[:1] == first.shape[:1] for pair in pairs):
             parts = [[t._replace(value=v) for t, v in zip(first.terms, pair, strict=True)] for pair in pairs]
-            picked = tuple(first.trace.traced(terms, first.cast) for terms in parts)
+            picked = tuple(first.owner.traced(terms, first.cast) for terms in parts)
             return picked[0] if name in ("getitem", "squeeze") else picked
     return None
 
@@ -203,16 +210,16 @@ def _stack(items: Sequence[Any]) -> Traced | None:
                 return None
         source = column[0].source._replace(stop=column[-1].source.stop)
         terms.append(Term(source, torch.stack([term.value for term in column]), column[0].factor))
-    return items[0].trace.traced(terms, items[0].cast)
+    return items[0].owner.traced(terms, items[0].cast)
 
 
 def _compute(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     used: list[tuple[Trace, Term]] = []
 
     def value_of(tensor: Traced) -> Tensor:
-        if tensor.trace.over:
+        if tensor.owner.over:
             return plain(tensor)
-        used.append((tensor.trace, tensor.trace.evaluate(tensor)))
+        used.append((tensor.owner, tensor.owner.evaluate(tensor)))
         return used[-1][1].value
 
     args, kwargs = tree_map_only(Traced, value_of, (args, kwargs))
@@ -244,6 +251,6 @@ def _source_of(result: Tensor, term: Term) -> Source:
         return source
     if count == len(whole):
         return source
-    first = (result.storage_offset() - whole.storage_offset()) // max(whole.stride(0), 1)
+    first = int(result.storage_offset() - whole.storage_offset()) // max(whole.stride(0), 1)
     start, stop = (source.start + (source.stop - source.start) * i / len(whole) for i in (first, first + count))
     return Source(source.call, start, stop)

@@ -11,25 +11,18 @@ from tests.reference import random_dial
 from tests.rounding import assert_like_stock
 
 pytest.importorskip("diffusers")
-from tests.pipelines import zoo  # noqa: E402
+from tests.pipelines import zoo
 
 WEIGHTS = [0.0, 3.0, -0.5, 0.0]  # the first step skips before any has shown how the passes are laid out
 POOLED = {"Flux ControlNet": 8, "Flux Kontext": 8, "HiDream": 8, "HunyuanVideo": 8}
 FUSED = set(zoo.FLOWS) - {"Qwen-Image", "Qwen-Image-Edit", "Lumina 2", "Sana", "Wan 2.1", "Wan 2.2", "Wan VACE"}
 
 
-def by_step(case, weights):
-    """A schedule that gives the steps of this call `weights`."""
-    with fg.guide(case.pipe, omega=1.0, record=True) as report:
-        case()
-    return dict(zip(report.times, weights, strict=True)).__getitem__
-
-
 @pytest.mark.filterwarnings("error:fg.guide")
 @pytest.mark.parametrize("name", zoo.ALL)
 def test_a_schedule_equals_stock_and_skips_passes(name, monkeypatch):
     case = zoo.case(name)
-    schedule, seen = by_step(case, WEIGHTS), zoo.count_samples(*denoisers(case.pipe))
+    schedule, seen = zoo.by_step(case, WEIGHTS), zoo.count_samples(*denoisers(case.pipe))
     controlled = zoo.count_samples(case.pipe.controlnet) if "ControlNet" in name else None
     with monkeypatch.context() as patch, fg.guide(case.pipe, omega=schedule) as report:
         if name in FUSED:
@@ -44,7 +37,9 @@ def test_a_schedule_equals_stock_and_skips_passes(name, monkeypatch):
 @pytest.mark.parametrize("name", zoo.FLOWS)
 def test_a_learned_schedule_equals_stock_at_its_weights(name):
     case = zoo.case(name)
-    with fg.guide(case.pipe, omega=random_dial(POOLED.get(name, 16), window=0.3, shift=3.0).cpu(), record=True) as report:
+    with fg.guide(
+        case.pipe, omega=random_dial(POOLED.get(name, 16), window=0.3, shift=3.0).cpu(), record=True
+    ) as report:
         result = case()
     weights = torch.stack(report.weights)
     assert 0 < report.rows - weights.numel() == (weights > 1e-5).sum() < weights.numel()
@@ -66,7 +61,7 @@ def test_in_bfloat16(name):
     case = zoo.case(name)
     case.pipe.to(torch.bfloat16)
     case.options.update({key: value.bfloat16() for key, value in case.options.items() if torch.is_tensor(value)})
-    with fg.guide(case.pipe, omega=by_step(case, WEIGHTS)):
+    with fg.guide(case.pipe, omega=zoo.by_step(case, WEIGHTS)):
         result = case()
     assert_like_stock(result, lambda: zoo.stock_with(case, WEIGHTS), torch.bfloat16)
 

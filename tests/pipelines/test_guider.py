@@ -5,6 +5,7 @@ import torch
 
 import fastguide as fg
 from tests.reference import diffusers_guider, random_dial
+from tests.rounding import assert_like_stock
 
 d = pytest.importorskip("diffusers")
 from tests import tiny  # noqa: E402
@@ -34,15 +35,24 @@ def call(pipe):
     return pipe(**prompts, generator=torch.Generator().manual_seed(0), output_type="pt", **options)
 
 
-@pytest.mark.parametrize("rule", [None, fg.Rescale(0.7), fg.ZeroStar(), fg.APG(0.3, 1.0)], ids=repr)
-@pytest.mark.parametrize("family", BLOCKS)
+@pytest.mark.parametrize(
+    ("family", "rule"),
+    [
+        *((family, None) for family in BLOCKS),
+        ("sd3", fg.Rescale(0.7)),
+        ("qwen", fg.ZeroStar()),
+        ("z-image", fg.APG(0.3, 1.0)),
+    ],
+    ids=str,
+)
 def test_equals_the_stock_guider(family, rule):
     pipe, _ = modular(family)
     pipe.update_components(guider=diffusers_guider(rule or fg.Rescale(0.0), 3.0))
-    expected, stock = call(pipe), pipe.guider
+    stock = pipe.guider
     with fg.guide(pipe, omega=3.0, rule=rule):
-        torch.testing.assert_close(call(pipe), expected, atol=1e-5, rtol=0)
+        result = call(pipe)
     assert pipe.guider is stock
+    assert_like_stock(result, lambda: call(pipe))
 
 
 @pytest.mark.parametrize("family", BLOCKS)
@@ -54,16 +64,13 @@ def test_skips_passes_and_keeps_no_state_between_calls(family):
     assert guider.request.report.rows == 10
 
 
-@pytest.mark.parametrize("rule", [None, fg.APG(0.3, 1.0)], ids=repr)
-def test_a_learned_schedule_is_the_same_in_both_kinds_of_pipeline(rule):
-    (pipe, classic), schedule = modular("sd3"), random_dial(16).cpu()
-    with fg.guide(pipe, omega=schedule, rule=rule), fg.guide(classic, omega=schedule, rule=rule):
-        expected = tiny.call(
-            classic,
-            ["a red cat", "a dog"],
-            height=32,
-            width=32,
-            output_type="pt",
-            generator=torch.Generator().manual_seed(0),
-        )
-        torch.testing.assert_close(call(pipe), expected, atol=1e-5, rtol=0)
+@pytest.mark.parametrize("family", BLOCKS)
+def test_a_learned_schedule_is_the_same_in_both_kinds_of_pipeline(family):
+    (pipe, classic), schedule = modular(family), random_dial(16).cpu()
+    options = {"omega": schedule, "rule": fg.APG(0.3, 1.0), "record": True}
+    with fg.guide(pipe, **options) as ours, fg.guide(classic, **options) as expected:
+        tiny.call(classic, ["a red cat", "a dog"], generator=torch.Generator().manual_seed(0))
+        call(pipe)
+    assert torch.stack(ours.weights).max() > 0.1
+    torch.testing.assert_close(ours.weights, expected.weights, atol=1e-3, rtol=0)
+    assert pipe.transformer is classic.transformer

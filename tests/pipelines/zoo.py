@@ -8,6 +8,7 @@ from unittest import mock
 import diffusers as d
 import torch
 
+import fastguide as fg
 from tests import tiny
 from tests.tiny import SIZE, WIDTH
 
@@ -261,6 +262,13 @@ def stock_with(case, weights, **options):
     result = case(**{case.scale: scale} | options)
     assert not scale.left
     return result
+
+
+def by_step(case, weights):
+    """A schedule that gives the steps of this call `weights`."""
+    with fg.guide(case.pipe, omega=1.0, record=True) as report:
+        case()
+    return dict(zip(report.times, weights, strict=True)).__getitem__
 
 
 def count_samples(*models):
