@@ -11,7 +11,9 @@ _HOMES = {
     "schedules.fixed": ("FixedSchedule",),
     "schedules.network": ("BoundSchedule",),
     "sampling.euler": ("sample",),
-    "sampling.stepper": ("Stepper", "Step"),
+    "sampling.stepper": ("Stepper",),
+    "sampling.step": ("Step",),
+    "plans.plan": ("Plan", "load_plan"),
     "pipelines.guide": ("guide",),
     "pipelines.guider": ("Guider",),
     "training.loop": ("train", "TrainingDiverged"),
@@ -23,8 +25,10 @@ __all__ = [name for name in _MODULE_OF if name not in ("Guider", "train_pipeline
 if TYPE_CHECKING:
     from fastguide.pipelines.guide import guide
     from fastguide.pipelines.guider import Guider
+    from fastguide.plans.plan import Plan, load_plan
     from fastguide.sampling.euler import sample
-    from fastguide.sampling.stepper import Step, Stepper
+    from fastguide.sampling.step import Step
+    from fastguide.sampling.stepper import Stepper
     from fastguide.schedules import ClampLinear, Constant, Interval, LearnedSchedule, Schedule, load_schedule
     from fastguide.schedules.fixed import FixedSchedule
     from fastguide.schedules.network import BoundSchedule

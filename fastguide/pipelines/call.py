@@ -5,6 +5,7 @@ both passes. It calls stand-ins for its models, which run only what the step nee
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,27 +17,44 @@ from fastguide.pipelines.caches import calls_per_step
 from fastguide.pipelines.identity import control_names, denoisers
 from fastguide.pipelines.options import Scale
 from fastguide.pipelines.passes import Layout, Restart, Runner, copied
+from fastguide.pipelines.planned import PlannedLoop
 from fastguide.pipelines.request import Refusal, Request
 from fastguide.pipelines.solver import Handover, make_stepper, position, view_position
 from fastguide.pipelines.standins import StandIn
 from fastguide.pipelines.tracing import Guidance, plain
 from fastguide.pipelines.turn import Turn
-from fastguide.sampling.stepper import Step, Stepper
+from fastguide.sampling.pilots import Calibrating
+from fastguide.sampling.step import Step
+from fastguide.sampling.stepper import Stepper
 from fastguide.sampling.weights import per_sample
 from fastguide.schedules import BoundSchedule
 
 
 class GuidedCall:
-    def __init__(self, request: Request, pipe: Any, scale: Scale, prompts: int | None, layout: Layout) -> None:
+    def __init__(
+        self,
+        request: Request,
+        pipe: Any,
+        scale: Scale,
+        prompts: int | None,
+        layout: Layout,
+        earlier: Sequence[Calibrating],
+    ) -> None:
+        """`earlier` has the loops of the ordinary call, if this is the second run of a calibration."""
         self.request, self.pipe, self.scale, self.prompts, self.layout = request, pipe, scale, prompts, layout
         self.controls = control_names(pipe)
         self.runner = Runner([*denoisers(pipe), *(pipe.__dict__[name] for name in self.controls)], request.report)
-        self.watching = request.omega is not None or request.rule is not None or request.record
+        self.watching = request.watched
+        self.earlier = iter(earlier)
+        self.planned: list[PlannedLoop] = []  # one for each loop so far
+        if request.planned and self.runner.cached:
+            raise ValueError("a plan skips whole steps, which a cache in the model cannot follow: use one of the two")
         self.stand_ins: dict[int, StandIn] = {}
         self.steps_taken = 0
         self.guided_once = False
         self.control_batch = 0
         self.turn: Turn | None = None
+        self.stepper: Stepper | None = None
         self.begin_loop()
         request.report.clear()
 
@@ -44,10 +62,15 @@ class GuidedCall:
         """Some pipelines run several: one for each stretch of a video, say."""
         if self.turn is not None and self.turn.spared:
             raise Refusal("it runs its model outside its loop")
-        self.stepper: Stepper | None = None
+        self.check_ended()
+        self.stepper = None
         self.turn, self.first, self.index, self.batch = None, 0, 0, 0
         self.calls: list[bool] = []  # of this step, True for the denoiser's and False for a ControlNet's
         self.outputs: dict[tuple[bool, int], Any] = {}  # the latest of each of those calls
+
+    def check_ended(self) -> None:
+        if self.planned and self.stepper is not None and not self.pipe.__dict__.get("_interrupt"):
+            self.planned[-1].check_ended(self.index, len(self.stepper.steps))
 
     def stand_in(self, name: str, real: Any) -> StandIn:
         if id(real) not in self.stand_ins:
@@ -86,6 +109,8 @@ class GuidedCall:
             omega = request.for_batch(like, self.prompts, lambda: embed(prompt_in(cond.arguments)))
         if not self.steps_taken:
             self.scale.hold()
+        if request.planned:
+            self.planned.append(PlannedLoop(request, self.pipe, self.first, self.earlier))
         shown = request.record or self.scale.shown
         return make_stepper(scheduler, self.first, request, omega, record=request.learned and shown)
 
@@ -96,8 +121,8 @@ class GuidedCall:
         if self.stepper is None and (denoiser or not self.request.per_sample):
             self.stepper = self._start(call)
         if self.stepper is not None and self.turn is None:
-            if (step := self.stepper.at(self.index)) is not None:
-                self.turn = Turn(step, self.layout.sign, self._settle)
+            if not self.planned or self.planned[-1].runs(self.index):
+                self.turn = Turn(self.stepper.steps[self.index], self.layout.sign, self._settle)
             elif key in self.outputs:  # a step that needs no model: the scheduler will not look at this
                 return self.outputs[key]
         if not denoiser and not self.control_batch:
@@ -187,15 +212,20 @@ class GuidedCall:
         found = (view_position if self.index else position)(scheduler, handover.timestep)
         if found not in (None, here) and not self.index:
             self._restart(replace(self.layout, first=found), "the start of one of its loops cannot be told")
-        if found not in (None, here) and self.request.timed and getattr(scheduler, "begin_index", None) is None:
+        if (
+            found not in (None, here)
+            and (self.request.timed or self.planned)
+            and getattr(scheduler, "begin_index", None) is None
+        ):
             raise Refusal("it does not take its scheduler's timesteps in order")
 
         if turn is None:
             result = handover.answer(handover.sample, here + 1)
-        elif not self.watching:
-            result = handover.run(plain)
+        elif self.planned:
+            result = self.planned[-1].advance(turn, handover, here + 1)
         else:
-            result = turn.advance(handover, here + 1)
+            result = turn.advance(handover, here + 1) if self.watching else handover.run(plain)
+        if turn is not None and self.watching:
             self._conclude(turn, handover.sample)
         if turn is not None:
             turn.close()

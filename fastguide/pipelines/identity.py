@@ -1,4 +1,4 @@
-"""Finding a pipeline's models, and recognising the backbone that a schedule was trained for."""
+"""Finding a pipeline's models, and recognising the backbone that a schedule or a plan was made for."""
 
 import json
 from typing import Any
@@ -34,7 +34,9 @@ def control_names(pipe: Any) -> list[str]:
 
 def describe(denoiser: Any) -> dict[str, Any]:
     model = getattr(denoiser, "_orig_mod", denoiser)  # what torch.compile wrapped
-    config = {name: value for name, value in model.config.items() if name[0] != "_" and name not in INCIDENTAL}
+    config = {
+        name: value for name, value in getattr(model, "config", {}).items() if name[0] != "_" and name not in INCIDENTAL
+    }
     return {"class": type(model).__name__, "config": json.loads(json.dumps(config, default=str))}
 
 
@@ -43,8 +45,12 @@ def schedule_of(omega: Any) -> Schedule | None:
 
 
 def check_backbone(omega: Any, pipe: Any) -> None:
-    schedule = schedule_of(omega)
-    if schedule is None or (trained := schedule.provenance.backbone) is None:
+    if schedule := schedule_of(omega):
+        check_architecture(schedule.provenance.backbone, pipe, "the schedule was trained")
+
+
+def check_architecture(trained: dict[str, Any] | None, pipe: Any, subject: str) -> None:
+    if trained is None:
         return
     found = describe(denoisers(pipe)[0])
     # A setting that only one side has was added or dropped by a release of diffusers.
@@ -52,4 +58,4 @@ def check_backbone(omega: Any, pipe: Any) -> None:
     if differences := [
         f"{key} is {theirs[key]}, not {value}" for key, value in ours.items() if theirs.get(key, value) != value
     ]:
-        raise ValueError(f"the schedule was trained for another backbone: this one's {'; '.join(differences[:3])}")
+        raise ValueError(f"{subject} for another backbone: this one's {'; '.join(differences[:3])}")

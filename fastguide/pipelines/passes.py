@@ -13,7 +13,7 @@ from fastguide.pipelines.batches import Pass, Rows, take
 from fastguide.pipelines.caches import is_cached
 from fastguide.pipelines.request import Report
 from fastguide.sampling.flow import is_compiled
-from fastguide.sampling.stepper import Step
+from fastguide.sampling.step import Step
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fastguide.pipelines.identity import check_backbone, schedule_of
+from fastguide.pipelines.identity import check_architecture, check_backbone, schedule_of
+from fastguide.plans.plan import Plan, check_plans
 from fastguide.sampling.weights import Omega, resolve
 from fastguide.schedules import BoundSchedule, Constant, NetworkSchedule
 from fastguide.step.rules import GuidanceRule, check_rule
@@ -35,7 +36,19 @@ class Request:
     omega: Omega | None  # None leaves the call's own guidance
     rule: GuidanceRule | None
     record: bool
+    plan: Plan | None = None
+    calibrate: Plan | None = None
+    guider: str = ""  # names the guidance of a pipeline that has a guider, for a plan
     report: Report = field(default_factory=Report)
+
+    @property
+    def planned(self) -> bool:
+        return self.plan is not None or self.calibrate is not None
+
+    @property
+    def watched(self) -> bool:
+        """Whether the call's own combination of its passes has to be found."""
+        return self.omega is not None or self.rule is not None or self.record or (self.planned and not self.guider)
 
     @property
     def constant(self) -> float | None:
@@ -70,12 +83,22 @@ class Request:
         return None if omega is None else resolve(omega, like, embedding)
 
 
-def make_request(pipe: Any, omega: Omega | None, rule: GuidanceRule | None, record: bool) -> Request:
-    """Refuses a weight or rule of the wrong kind, and a schedule for another backbone."""
+def make_request(
+    pipe: Any,
+    omega: Omega | None,
+    rule: GuidanceRule | None,
+    record: bool,
+    plan: Plan | None = None,
+    calibrate: Plan | None = None,
+) -> Request:
+    """Refuses arguments of the wrong kind, and a schedule or plan for another backbone."""
     if isinstance(omega, Tensor) and (omega.ndim == 0 or (omega.numel() and not omega.any())):
         omega = float(omega.flatten()[0])
     if not (omega is None or callable(omega) or isinstance(omega, Tensor) or schedule_of(omega)):
         omega = Constant(omega)  # type: ignore[arg-type]
     check_rule(rule)
     check_backbone(omega, pipe)
-    return Request(omega, rule, record)
+    check_plans(plan, calibrate)
+    if known := plan or calibrate:
+        check_architecture(known.backbone, pipe, "the plan was calibrated")
+    return Request(omega, rule, record, plan, calibrate)

@@ -11,7 +11,7 @@ from fastguide.pipelines.batches import NO_LATENTS, leading
 from fastguide.pipelines.request import Refusal
 from fastguide.pipelines.solver import Handover
 from fastguide.pipelines.tracing import GUIDED, Guidance, Trace, Traced, plain
-from fastguide.sampling.stepper import Step
+from fastguide.sampling.step import Step
 from fastguide.schedules import BoundSchedule
 
 
@@ -33,7 +33,7 @@ class Turn:
         self.trace.over, self.settle = True, None
         del self.trace
 
-    def _oriented(self, sign: float) -> Step:
+    def oriented(self, sign: float) -> Step:
         """The step for predictions that the scheduler takes with this sign."""
         opposite = {"flow": "times", "times": "flow"}.get(self.step.kind, self.step.kind)
         return self.step if sign > 0 else replace(self.step, kind=opposite)  # type: ignore[arg-type]
@@ -56,10 +56,10 @@ class Turn:
             return step.combine(cond, cond, uncond)
         learned = isinstance(step.omega, BoundSchedule)
         self.assumed_sign = learned and self.state is None
-        return self._oriented(self.sign).combine(self._state_like(cond) if learned else cond, cond, uncond)
+        return self.oriented(self.sign).combine(self._state_like(cond) if learned else cond, cond, uncond)
 
-    def advance(self, handover: Handover, next_position: int) -> Any:
-        """What `scheduler.step` returns: the fused step if that is all there is to do, and otherwise its own."""
+    def outputs(self, handover: Handover) -> tuple[Tensor, Tensor | None] | None:
+        """Checks what reaches the scheduler. Returns cond and uncond if it is only their combination, times `sign`."""
         prediction, self.state = handover.prediction, plain(handover.sample)
         terms = prediction.terms if isinstance(prediction, Traced) else ()
         cond = uncond = None
@@ -76,10 +76,23 @@ class Turn:
         elif terms and terms[0].source.call != GUIDED:
             raise Refusal("what reaches its scheduler is not the combination of its two passes")
 
-        fusable = handover.is_euler and (self.sign > 0 or self.step.kind != "exploding")
-        if cond is not None and fusable and cond.shape == self.state.shape:
-            x = self.state.to(torch.promote_types(self.state.dtype, prediction.dtype))
-            return handover.answer(self._oriented(self.sign)(x, cond, uncond).to(prediction.dtype), next_position)
+        if cond is not None and cond.shape == self.state.shape and (self.sign > 0 or self.step.kind != "exploding"):
+            return cond, uncond
         if terms and self.assumed_sign:
             self.sign = self.trace.evaluate(prediction).source.sign
-        return handover.run(plain)
+        return None
+
+    def conditional(self, prediction: Tensor) -> Tensor:
+        """What `prediction` would have been without guidance, as far as can be told."""
+        found = [guidance.cond.value for guidance in self.trace.found.values()]
+        if not (isinstance(prediction, Traced) and len(found) == 1 and found[0].shape == prediction.shape):
+            return plain(prediction)
+        return found[0] * self.trace.evaluate(prediction).source.sign
+
+    def advance(self, handover: Handover, next_position: int) -> Any:
+        """What `scheduler.step` returns: the fused step if that is all there is to do, and otherwise its own."""
+        if (outputs := self.outputs(handover)) is None or not handover.is_euler:
+            return handover.run(plain)
+        x, dtype = plain(handover.sample), handover.prediction.dtype
+        state = self.oriented(self.sign)(x.to(torch.promote_types(x.dtype, dtype)), *outputs)
+        return handover.answer(state.to(dtype), next_position)

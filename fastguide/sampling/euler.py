@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
+from fastguide.plans.plan import Plan
 from fastguide.sampling.flow import Adjust, Cond, Embed, Flow, Velocity, is_compiled
 from fastguide.sampling.grid import time_grid
 from fastguide.sampling.stepper import Stepper
@@ -35,7 +36,7 @@ def follow(stepper: Stepper, flow: Flow, x: Tensor, cond: Cond, with_stats: bool
             rows = None if step.rows is None or is_compiled(flow.velocity) else step.rows
             v_cond, v_uncond = flow.both(x, s, cond, rows)
         if step.guided and flow.adjust is not None:
-            x_next = torch.add(x, flow.adjust(step.combine(x, v_cond, v_uncond), v_cond), alpha=step.t - step.s)
+            x_next = step.adjusted(x, v_cond, v_uncond, flow.adjust)
             stats = step.stats(x, v_cond, v_uncond) if with_stats else None
         elif step.guided and with_stats:
             x_next, stats = step.with_stats(x, v_cond, v_uncond)
@@ -66,6 +67,8 @@ class _Options(TypedDict, total=False):
     embed: Embed | None
     adjust: Adjust | None
     rule: GuidanceRule | None
+    plan: Plan | None
+    calibrate: Plan | None
     backend: str
 
 
@@ -104,6 +107,8 @@ def sample(
     embed: Embed | None = None,
     adjust: Adjust | None = None,
     rule: GuidanceRule | None = None,
+    plan: Plan | None = None,
+    calibrate: Plan | None = None,
     return_omega: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -120,13 +125,22 @@ def sample(
         embed: Gives the [B, E] embedding of `cond` for a learned schedule, if `cond` is not one itself.
         adjust: `adjust(guided, v_cond)`, for a model that changes its guided velocity, as Qwen-Image does.
         rule, backend: As in `guided_euler_step`.
+        plan, calibrate: A `Plan` to follow, which runs the model on fewer steps, or one to record this call in.
         return_omega: Return `(samples, weights)`, with the weights that were used as [steps, B].
     """
     check_latent("noise", noise, noise)
     flow = Flow(velocity, negative, embed, adjust)
     flow.check(cond, len(noise))
     omega = resolve(omega, noise, lambda: flow.embedding(cond))
-    stepper = Stepper(omega=omega, times=time_grid(steps, shift), rule=rule, record=return_omega, backend=backend)
+    stepper = Stepper(
+        omega=omega,
+        times=time_grid(steps, shift),
+        rule=rule,
+        plan=plan,
+        calibrate=calibrate,
+        record=return_omega,
+        backend=backend,
+    )
     for transition in follow(stepper, flow, noise, cond):
         x = transition.x_next
     return (x, torch.stack(list(stepper.weights.values()))) if return_omega else x
