@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from fastguide.cli.calibrate import calibrate
 from fastguide.cli.demo import demo
 from fastguide.cli.evaluate import evaluate
 from fastguide.cli.sample import sample
@@ -18,6 +19,7 @@ OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
 _PIPELINE_ADVICE = "lower --batch-size or --resolution, or pass --offload models or --offload layers"
 MEMORY_ADVICE = {
     "train": "lower --reward-batch-size or pass --offload layers, and --resume; or lower --batch-size or --resolution",
+    "calibrate": _PIPELINE_ADVICE,
     "sample": _PIPELINE_ADVICE,
     "eval": _PIPELINE_ADVICE,
     "score": "lower --batch-size, or take fewer --metrics at a time",
@@ -41,6 +43,8 @@ class Commands(click.Group):
             raise
 
 
-@click.group(cls=Commands, commands=[demo, train, sample, score, evaluate], context_settings={"show_default": True})
+@click.group(
+    cls=Commands, commands=[demo, calibrate, train, sample, score, evaluate], context_settings={"show_default": True}
+)
 def main() -> None:
-    """Fast classifier-free guidance, and schedules that learn how much of it to use."""
+    """Fast classifier-free guidance, plans that skip model passes, and learned guidance schedules."""

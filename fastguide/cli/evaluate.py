@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, options_of
+from fastguide.cli.plan_options import chosen_plan, plan_options
 from fastguide.cli.reading import encoding_option
 from fastguide.cli.sample import SCHEDULE_HELP
 from fastguide.evaluation.catalogue import METRICS, MetricWeights, extras_of, parse_metrics
@@ -32,6 +33,7 @@ from fastguide.workflows.options import ModelOptions
 @click.option("--seed", default=0, type=click.IntRange(0))
 @click.option("--batch-size", default=8, type=click.IntRange(1))
 @click.option("--out", type=Path, default="runs/eval", help="Running again with the same folder resumes.")
+@plan_options
 @encoding_option
 @options_of(ModelOptions, MetricWeights)
 def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
@@ -55,6 +57,8 @@ def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
         raise ValueError("there is nothing to compare: give a --schedule or a --sweep")
     negative, remarks = shared_negative(schedules, values["negative_prompt"])
     protocol = Protocol(values["seed"], values["batch_size"], values["steps"], negative)
+    if plan := chosen_plan(values):
+        remarks.append(f"Every schedule ran under the plan {values['plan']} at speed {plan.speed:g}.")
     device, weights = processes.default_device(), dataclasses.asdict(build(MetricWeights, values))
     prepare_folder(out)
     with contextlib.ExitStack() as held:
@@ -63,7 +67,7 @@ def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
             refuse_foreign(out, REPORT_FILES)
         selection = select(Source(data, values["encoding"], exclude=(out,)), values["samples"])
         metrics = load_metrics(names, weights, device)
-        evaluation = Evaluation(load_backbone(model, build(ModelOptions, values)), metrics, protocol, out)
+        evaluation = Evaluation(load_backbone(model, build(ModelOptions, values)), metrics, protocol, out, plan)
         if rows := evaluation.run(selection, schedules):
             prompts = evaluation.prompts
             if len(prompts) < values["samples"]:

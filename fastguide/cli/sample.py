@@ -4,10 +4,12 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, options_of
+from fastguide.cli.plan_options import chosen_plan, plan_options
 from fastguide.cli.reading import encoding_option
 from fastguide.runtime.extras import require
 from fastguide.workflows.options import ModelOptions
 
+DEFAULT_SCHEDULE = "4"
 SCHEDULE_HELP = (
     "A weight omega, interval:OMEGA,START,STOP, clamp-linear:OMEGA,FLOOR, or a saved schedule's folder or hf:// name."
 )
@@ -17,7 +19,7 @@ SCHEDULE_HELP = (
 @click.argument("model")
 @click.option("--prompt", "prompts", multiple=True, help="May be repeated.")
 @click.option("--prompts", "prompt_file", type=Path, help="A file of lines, or a table with a prompt column.")
-@click.option("--schedule", "notation", default="4", help=SCHEDULE_HELP)
+@click.option("--schedule", "notation", default=DEFAULT_SCHEDULE, help=SCHEDULE_HELP)
 @click.option("--strength", type=float, help="From 0 (closest to the data) to 1.  [default: the schedule's own]")
 @click.option("--negative-prompt", help="[default: the schedule's own, or else the pipeline's]")
 @click.option("--out", type=Path, default="runs/samples")
@@ -25,6 +27,7 @@ SCHEDULE_HELP = (
 @click.option("--steps", type=click.IntRange(1), help="[default: the pipeline's]")
 @click.option("--seed", default=0, type=click.IntRange(0), help="Of the first image. The next has the next seed.")
 @click.option("--batch-size", default=4, type=click.IntRange(1))
+@plan_options
 @encoding_option
 @options_of(ModelOptions)
 def sample(
@@ -40,7 +43,7 @@ def sample(
     texts = [*prompts, *(read_prompts(prompt_file, values["encoding"]) if prompt_file else ())]
     if not texts:
         raise ValueError("give a prompt with --prompt, or a file of them with --prompts")
-    schedule = parse_schedule(notation)
+    schedule, plan = parse_schedule(notation), chosen_plan(values)
     if values["strength"] is not None:
         schedule = schedule.at_strength(values["strength"])
         notation += f"@{values['strength']:g}"
@@ -48,8 +51,10 @@ def sample(
     check_sample_folder(out, texts)
     backbone = load_backbone(model, options := build(ModelOptions, values))
     facts: dict[str, Any] = {"schedule": notation, "model": model}
+    if plan is not None:
+        facts |= {"plan": values["plan"], "speed": plan.speed}
     if options.lora:
         facts |= {"lora": options.lora, "lora_scale": options.lora_scale}
     seed, batch_size, steps, negative = (values[name] for name in ("seed", "batch_size", "steps", "negative_prompt"))
-    write_samples(backbone, schedule, texts, out, seed, batch_size, steps, negative, facts)
+    write_samples(backbone, schedule, texts, out, seed, batch_size, steps, negative, facts, plan)
     click.echo(f"{len(texts)} images and omega.png are in {out}.")

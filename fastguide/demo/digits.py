@@ -4,11 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fastguide.demo.models import MlpFlow
-from fastguide.demo.testbed import Testbed, Verdict, load_digits
+from fastguide.demo.testbed import CountedRows, Testbed, Verdict, load_digits
+from fastguide.evaluation.closeness import psnr
 from fastguide.evaluation.plots import plot_grid, plot_omega
-from fastguide.sampling.euler import sample, time_grid
+from fastguide.plans.plan import Plan
+from fastguide.sampling.euler import sample
+from fastguide.sampling.grid import time_grid
 from fastguide.schedules import ClampLinear, Constant, DialSchedule, Interval, Provenance, Schedule
 
 STEPS = 32
@@ -46,3 +50,23 @@ def run_demo(testbed: Testbed, out: Path, samples: int = 3000, **training: Any) 
     curves = {digit: runs["learned"][1][:, i::10] for i, digit in enumerate(digits)}
     plot_omega(time_grid(STEPS)[:-1], curves, out / "omega.png")
     return {name: testbed.assess(omega, samples, steps=STEPS) for name, omega in schedules.items()}
+
+
+def show_plan(testbed: Testbed, out: Path) -> dict[str, tuple[float, float]]:
+    """Calibrates a plan on 16 samples. Returns its PSNR and share of the passes on others, beside fewer steps."""
+    cond = torch.eye(10).to(testbed.negative).repeat(12, 1)
+    noise, plan = testbed.noise(len(cond)), Plan()
+
+    def run(rows: slice, **options: Any) -> tuple[Tensor, int]:
+        counted, stock = CountedRows(testbed.flow), {"negative": testbed.negative, "omega": 2.0, "steps": STEPS}
+        return sample(counted, noise[rows], cond[rows], **stock | options) / 2 + 0.5, counted.rows
+
+    run(slice(16), calibrate=plan)
+    plan.save(out)
+    unseen = slice(20, None)
+    runs = {f"{STEPS} steps": (stock := run(unseen))}
+    for speed in (2, 4):
+        runs[f"plan at speed {speed}"] = run(unseen, plan=plan.at_speed(speed))
+        runs[f"{STEPS // speed} steps"] = run(unseen, steps=STEPS // speed)
+    plot_grid({name: images[:10] for name, (images, _) in runs.items()}, list("0123456789"), out / "plan.png")
+    return {name: (psnr(images, stock[0]), rows / stock[1]) for name, (images, rows) in list(runs.items())[1:]}

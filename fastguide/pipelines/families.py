@@ -114,6 +114,7 @@ class Family(NamedTuple):
     tokenizer: str = "tokenizer"  # the one that max_sequence_length applies to
     adjust: Callable[[Tensor, Tensor], Tensor] | None = None  # what the pipeline does to the guided velocity
     call_options: tuple[tuple[str, Any], ...] = ()  # that make a call keep to the size that it is asked for
+    mixed_precision: bool = False  # see `workflows.loading.dtypes`
 
 
 FAMILIES = {
@@ -121,7 +122,9 @@ FAMILIES = {
     "FluxPipeline": Family("Flux", _flux_prompt, _flux, "tokenizer_2"),
     "QwenImagePipeline": Family("Qwen-Image", _qwen_prompt, _qwen, adjust=_renormalise_tokens),
     "ZImagePipeline": Family("Z-Image", _z_image_prompt, _z_image),
-    "SanaPipeline": Family("Sana", _sana_prompt, _sana, call_options=(("use_resolution_binning", False),)),
+    "SanaPipeline": Family(
+        "Sana", _sana_prompt, _sana, call_options=(("use_resolution_binning", False),), mixed_precision=True
+    ),
 }
 
 

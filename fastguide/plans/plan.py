@@ -93,6 +93,10 @@ class Plan:
         """The class and architecture of the model, if it was calibrated in a pipeline."""
         return self._known.backbone
 
+    def content(self) -> Hashable:
+        """All that decides its pictures."""
+        return self.speed, *((r.course.key(), r.gram.tobytes(), r.responses.tobytes()) for r in self.recordings)
+
     def at_speed(self, speed: float) -> Self:
         """The same plan, for at most `1 / speed` of a stock call's model passes: `plan.at_speed(3)`."""
         if isinstance(speed, bool) or not isinstance(speed, Real) or not 1 <= float(speed) < math.inf:

@@ -22,6 +22,7 @@ from fastguide.evaluation.metrics import Metric
 from fastguide.evaluation.parts import Parts
 from fastguide.evaluation.scoring import distances_only, estimates, number_images
 from fastguide.pipelines.identity import check_backbone
+from fastguide.plans.plan import Plan
 from fastguide.runtime import processes
 from fastguide.runtime.fingerprints import fingerprint
 from fastguide.schedules import Schedule
@@ -82,11 +83,14 @@ def _progress(items: Iterable[Any], title: str, total: int | None = None) -> Ite
 
 
 class Evaluation:
-    def __init__(self, backbone: Backbone, metrics: Mapping[str, Metric], protocol: Protocol, out: Path) -> None:
+    def __init__(
+        self, backbone: Backbone, metrics: Mapping[str, Metric], protocol: Protocol, out: Path, plan: Plan | None = None
+    ) -> None:
         self.backbone, self.metrics, self.protocol, self.parts = backbone, metrics, protocol, Parts(out / "parts")
         judges = [(name, fingerprint(*metric.models)) for name, metric in sorted(metrics.items())]
         self.key = fingerprint(*backbone.components("").values(), backbone.size, backbone.text_length, judges)
         self.prompts: list[str] = []
+        self.plan = plan
 
     def _measure_real(self, data: Selection, everything: bool = False) -> dict[str, list[Pick]]:
         """Measures the real images, cropped and resized as the samples are. Returns the images of each part."""
@@ -109,7 +113,7 @@ class Evaluation:
         """The scores and the cost of one batch."""
         protocol, (prompts, seeds) = self.protocol, self._batch(first)
         options: dict[str, Any] = {"num_inference_steps": protocol.steps, "negative_prompt": protocol.negative_prompt}
-        images, report = generate(self.backbone, schedule, prompts, seeds, **options)
+        images, report = generate(self.backbone, schedule, prompts, seeds, plan=self.plan, **options)
         tensors = {"cost": torch.tensor([len(prompts), report.rows, time.perf_counter() - memory.finished])}
         tensors |= {name: metric.measure(images, prompts) for name, metric in self.metrics.items()}
         if first < SHOWN_IMAGES:
@@ -122,6 +126,7 @@ class Evaluation:
         firsts, keys = range(0, len(self.prompts), protocol.batch_size), {}
         for name, each in schedules.items():
             key = fingerprint(self.key, protocol.steps, protocol.negative_prompt, each, each.kind, each.arguments())
+            key = key if self.plan is None else fingerprint(key, self.plan.content())
             keys[name] = [fingerprint(key, self._batch(first), first < SHOWN_IMAGES) for first in firsts]
         numbers = [number for number in range(len(firsts)) if _mine(number)]
         if processes.rank() == 0:  # from the end, so that it repeats at most one batch of each other process

@@ -11,13 +11,17 @@ import torch
 from tqdm.auto import tqdm
 
 from fastguide.evaluation.plots import plot_omega
-from fastguide.pipelines.families import call_default
+from fastguide.pipelines.families import FAMILIES, call_default
 from fastguide.pipelines.guide import guide
+from fastguide.pipelines.options import call_names
 from fastguide.pipelines.request import Report
+from fastguide.plans.plan import Plan
 from fastguide.runtime.files import prepare_folder, replacing
 from fastguide.runtime.outputs import in_the_way
 from fastguide.schedules import Schedule
-from fastguide.workflows.backbone import Backbone
+from fastguide.workflows.backbone import Backbone, backbone_of
+from fastguide.workflows.loading import load_pipeline
+from fastguide.workflows.options import ModelOptions
 from fastguide.workflows.placement import GIB, place_for_calls
 from fastguide.workflows.prompt_memory import PromptMemory, remember_prompts
 
@@ -29,10 +33,35 @@ MEMORY_AT_1024 = 6 * GIB
 
 def ready_to_sample(backbone: Backbone) -> PromptMemory:
     """Puts the pipeline on its device, as far as it fits beside what is there already, for calls of `generate`."""
-    working_memory = MEMORY_AT_1024 * max(backbone.size / 1024, 0.5) ** 2
-    place_for_calls(backbone.pipe, backbone.device, backbone.offload, working_memory)
-    backbone.pipe.vae.enable_slicing()
+    _place(backbone.pipe, backbone.device, backbone.offload, backbone.size)
     return remember_prompts(backbone.pipe)
+
+
+def _place(pipe: Any, device: torch.device, offload: str, size: int) -> None:
+    place_for_calls(pipe, device, offload, MEMORY_AT_1024 * max(size / 1024, 0.5) ** 2)
+    if hasattr(getattr(pipe, "vae", None), "enable_slicing"):
+        pipe.vae.enable_slicing()
+
+
+def _size_options(backbone: Backbone) -> dict[str, Any]:
+    sizes = {"height": backbone.size, "width": backbone.size, "max_sequence_length": backbone.text_length}
+    return sizes | dict(backbone.family.call_options)
+
+
+def load_for_calls(model: str, device: torch.device, options: ModelOptions) -> tuple[Any, dict[str, Any]]:
+    """Any pipeline that takes a prompt, ready on its device, and the options that give its calls their size."""
+    pipe = load_pipeline(model, device, options, any_family=True)
+    if type(pipe).__name__ in FAMILIES:
+        sizes = _size_options(backbone_of(pipe, device, options))
+    else:
+        sizes = dict.fromkeys(("height", "width"), options.resolution) | {
+            "max_sequence_length": options.max_sequence_length
+        }
+        sizes = {name: value for name, value in sizes.items() if value}
+    if lacking := {"prompt", "num_inference_steps", *sizes} - call_names(type(pipe))[1]:
+        raise TypeError(f"{type(pipe).__name__} takes no {', '.join(sorted(lacking))}: calibrate it from Python")
+    _place(pipe, device, "none" if device.type == "cpu" else options.offload, sizes.get("height", 1024))
+    return pipe, sizes
 
 
 def negative_prompt_for(backbone: Backbone, schedule: Schedule, given: str | None) -> str:
@@ -47,19 +76,17 @@ def generate(
     prompts: Sequence[str],
     seeds: Sequence[int],
     record: bool = False,
+    plan: Plan | None = None,
     **options: Any,
 ) -> tuple[list[Any], Report]:
     """PIL images. Each has a seed of its own, so neither the batch nor the device changes its noise."""
     options = {name: value for name, value in options.items() if value is not None}
-    with guide(backbone.pipe, omega=schedule, record=record) as report:
+    with guide(backbone.pipe, omega=schedule, plan=plan, record=record) as report:
         pixels = backbone.pipe(
             list(prompts),
-            height=backbone.size,
-            width=backbone.size,
-            max_sequence_length=backbone.text_length,
             generator=[torch.Generator().manual_seed(seed) for seed in seeds],
             output_type="np",
-            **dict(backbone.family.call_options) | options,
+            **_size_options(backbone) | options,
         ).images
     if not torch.from_numpy(pixels).isfinite().all():
         raise FloatingPointError("the pipeline returned NaN: try another --dtype")
@@ -91,6 +118,7 @@ def write_samples(
     num_inference_steps: int | None = None,
     negative_prompt: str | None = None,
     facts: Mapping[str, Any] | None = None,
+    plan: Plan | None = None,
 ) -> None:
     """Image `i` has the seed `seed + i`. With its `metadata.jsonl`, the folder is a data set that `score` reads.
 
@@ -105,7 +133,7 @@ def write_samples(
         batch = prompts[first : first + batch_size]
         seeds = range(seed + first, seed + first + len(batch))
         images, report = generate(
-            backbone, schedule, batch, seeds, True, num_inference_steps=steps, negative_prompt=negative
+            backbone, schedule, batch, seeds, True, plan, num_inference_steps=steps, negative_prompt=negative
         )
         # The first batch creates the listing, so a second run that has started in this folder stops here.
         with (out / LISTING_FILE).open("a" if first else "x") as listing:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline
 
-from fastguide.pipelines.families import Family, text_to_image_family
+from fastguide.pipelines.families import FAMILIES, Family, text_to_image_family
 from fastguide.runtime import hub
 from fastguide.runtime.extras import require
 from fastguide.workflows.options import ModelOptions
@@ -24,10 +24,10 @@ def _folder_or_repository(model: str) -> str:
     return model
 
 
-def dtypes(family: Family, device: torch.device, dtype: str) -> dict[str, torch.dtype]:
+def dtypes(family: Family | None, device: torch.device, dtype: str) -> dict[str, torch.dtype]:
     """For each component, with "default" for those that are not named."""
     chosen = getattr(torch, dtype) if dtype != "auto" else torch.float32 if device.type == "cpu" else torch.bfloat16
-    if family.name != "Sana":
+    if family is None or not family.mixed_precision:
         return {"default": chosen}
     # Sana's text encoder and VAE overflow in float16. Some of its transformers need float16 and others bfloat16, and
     # their files do not say which, so only float32 is right for all.
@@ -57,8 +57,8 @@ def _add_lora(pipe: Any, file: Path, scale: float) -> None:
     pipe.set_adapters("lora", scale)
 
 
-def load_pipeline(model: str, device: torch.device, options: ModelOptions) -> Any:
-    """Loads a folder or a Hub id for use on `device`, after checking from its index alone that we know its family."""
+def load_pipeline(model: str, device: torch.device, options: ModelOptions, any_family: bool = False) -> Any:
+    """Loads a folder or a Hub id for use on `device`. A family that we do not know is refused from its index alone."""
     lora = _lora_file(options.lora) if options.lora else None
     name = _folder_or_repository(model)
     with hub.explained(name):
@@ -66,7 +66,8 @@ def load_pipeline(model: str, device: torch.device, options: ModelOptions) -> An
             index = DiffusionPipeline.load_config(name)
         except (OSError, ValueError) as error:
             raise FileNotFoundError(f"{model} is neither a pipeline's folder nor one that the Hub serves") from error
-        family = text_to_image_family(str(index.get("_class_name")))
+        kind = str(index.get("_class_name"))
+        family = FAMILIES.get(kind) if any_family else text_to_image_family(kind)
         absent = {part: None for part, entry in index.items() if entry == [None, None]}
         pipe = DiffusionPipeline.from_pretrained(name, dtype=dtypes(family, device, options.dtype), **absent)
     if lora:

@@ -173,3 +173,15 @@ def test_score_equals_a_plain_open_clip_loop(folders, run, tmp_path):
     printed = run("score", data, "--metrics", "clip", "--batch-size", 2, "--json").stdout
     assert json.loads(printed) == {"clip": pytest.approx(float((images * texts).sum(1).mean()), abs=1e-5)}
     assert "--reference" in run("score", data, "--metrics", "fid", fails=True).stderr
+
+
+def test_eval_under_a_plan_keeps_its_scores_apart(folders, run, tmp_path, plain_metrics):
+    run("calibrate", folders / "sd3", "--steps", 4, "--batch-size", 8, "--out", tmp_path / "plan")
+    arguments = ["eval", folders / "sd3", folders / "data", "--samples", 4, "--steps", 4, "--out", tmp_path / "out"]
+    for options, passes in [
+        ((), 8),
+        (("--plan", tmp_path / "plan"), 4),
+        (("--plan", tmp_path / "plan", "--speed", 1), 8),
+    ]:
+        run(*arguments, "--sweep", "none", "--schedule", 6, *options)
+        assert [row["passes"] for row in json.loads((tmp_path / "out/results.json").read_text())["rows"]] == [passes]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.demo.digits import digits_testbed, run_demo
+from fastguide.demo.digits import digits_testbed, run_demo, show_plan
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,14 @@ def test_the_demo_writes_its_files_and_guidance_raises_accuracy(testbed, tmp_pat
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("samples.png", "omega.png"))
 
 
-def test_training_and_sampling_through_the_kernels_match_the_twin(testbed):
+def test_its_plan_is_closer_than_fewer_steps(testbed, tmp_path):
+    closeness = show_plan(testbed, tmp_path)
+    assert closeness["plan at speed 4"][1] == closeness["8 steps"][1] == 0.25
+    assert closeness["plan at speed 4"][0] > closeness["8 steps"][0] + 6
+    assert fg.load_plan(tmp_path).samples == 16
+
+
+def test_training_and_sampling_through_the_kernels_match_the_reference(testbed):
     pytest.importorskip("triton")
     results = []
     for backend in ("triton", "torch"):

@@ -9,9 +9,11 @@ import safetensors.torch
 import torch
 
 import fastguide as fg
+from fastguide.plans import storage
 from fastguide.schedules import base
 from fastguide.training import run_folder
 from fastguide.training.trainer import Trainer
+from tests.stored import write_plan
 from tests.stored.write import FIXED, RUNS, train, weights_of
 
 
@@ -43,3 +45,13 @@ def test_a_checkpoint_is_taken_up_whole_and_the_run_goes_on(name, stored, monkey
     train(name, folder, resume=True)
     assert list(states) == [2, 3]
     torch.testing.assert_close(states[2], saved, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
+def test_a_plan_holds_what_it_recorded_and_still_saves_passes(version):
+    plan, fresh = fg.load_plan(Path(__file__).with_name(f"plan-{version}")), fg.Plan()
+    stock = write_plan.run(calibrate=fresh)
+    assert repr(plan) == "<Plan at speed 2, 16 samples of 4, 8 steps>"
+    for part in ("gram", "responses"):
+        torch.testing.assert_close(*(getattr(p.recordings[0], part) for p in (plan, fresh)), atol=1e-3, rtol=1e-3)
+    assert (write_plan.run(plan=plan) - stock).norm() < 0.5 * (write_plan.run(steps=4) - stock).norm()
