@@ -57,9 +57,10 @@ def show_plan(testbed: Testbed, out: Path) -> dict[str, tuple[float, float]]:
     cond = torch.eye(10).to(testbed.negative).repeat(12, 1)
     noise, plan = testbed.noise(len(cond)), Plan()
 
-    def run(rows: slice, **options: Any) -> tuple[Tensor, int]:
-        counted, stock = CountedRows(testbed.flow), {"negative": testbed.negative, "omega": 2.0, "steps": STEPS}
-        return sample(counted, noise[rows], cond[rows], **stock | options) / 2 + 0.5, counted.rows
+    def run(rows: slice, steps: int = STEPS, **plans: Any) -> tuple[Tensor, int]:
+        counted = CountedRows(testbed.flow)
+        x = sample(counted, noise[rows], cond[rows], negative=testbed.negative, omega=2.0, steps=steps, **plans)
+        return x / 2 + 0.5, counted.rows
 
     run(slice(16), calibrate=plan)
     plan.save(out)

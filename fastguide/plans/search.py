@@ -55,7 +55,8 @@ def _variants(parent: Mask, rng: np.random.Generator) -> Mask:
 
 def choose_steps(forecast: Forecast, passes: Array, forced: Mask, budget: float) -> Mask:
     """[N]: where to run the model, for at most `budget` passes a sample. `forced` steps run whatever they cost."""
-    rng, errors, work = np.random.default_rng(0), {}, 0
+    errors: dict[bytes, float] = {}
+    rng, work = np.random.default_rng(0), 0
     fresh = _starts(forecast, passes, forced, budget)
     while True:
         unseen = list(dict.fromkeys(key for runs in fresh if (key := runs.tobytes()) not in errors))[:BROOD]

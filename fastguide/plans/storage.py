@@ -25,7 +25,8 @@ def _shapes(steps: int) -> dict[str, tuple[int, ...]]:
 
 def write(folder: Path, facts: dict[str, Any], recordings: Sequence[Recording]) -> None:
     """Neither file replaces an older one until both are written."""
-    arrays, listed = {}, []
+    arrays: dict[str, Array] = {}
+    listed = []
     for number, recording in enumerate(recordings):
         course, parts = recording.course, vars(recording) | vars(recording.course)
         arrays |= {f"{number}.{name}": np.ascontiguousarray(parts[name]) for name in _shapes(len(course.times))}

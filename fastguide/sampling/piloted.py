@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -33,7 +34,7 @@ class PilotedStep(Step):
 
 def _piloted(step: Step, advance: Callable[..., Tensor], last: Step | None = None) -> PilotedStep:
     """It ends where `last` does."""
-    ends = {"t": last.t, "sigma_next": last.sigma_next} if last else {}
+    ends: dict[str, Any] = {"t": last.t, "sigma_next": last.sigma_next} if last else {}
     return PilotedStep(**vars(step) | ends, advance=functools.partial(advance, step))
 
 
@@ -48,7 +49,8 @@ def calibrating_steps(plan: Plan, steps: Sequence[Step]) -> Iterator[Step]:
     Its first step returns what the ordinary one did, and so does its last. Whatever a loop does to the state between
     steps, such as inpainting, therefore happens in both runs.
     """
-    pilot, ends, last = Calibrating(plan, course_of(steps)), {}, len(steps) - 1
+    pilot, last = Calibrating(plan, course_of(steps)), len(steps) - 1
+    ends: dict[int, Tensor] = {}  # the results of the ordinary run's first and last steps
 
     def advance(step: Step, x: Tensor, cond: Tensor, uncond: Tensor | None, guided: Tensor | None) -> Tensor:
         if step.index == 0 and last in ends:

@@ -50,7 +50,8 @@ def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
 
 def _with_tensors(o: Operands) -> Operands:
     omega = o.omega if isinstance(o.omega, Network) else _as_tensor(o.omega, o.cond)
-    return Operands(*o[:3], omega, o.offset, _as_tensor(o.start, o.cond), _as_tensor(o.end, o.cond), *o[7:])
+    start, end = _as_tensor(o.start, o.cond), _as_tensor(o.end, o.cond)
+    return Operands(o.x, o.cond, o.uncond, omega, o.offset, start, end, *o[7:])
 
 
 def _extent(tensor: Tensor) -> int:
@@ -74,11 +75,11 @@ def stats(backend: str, o: Operands) -> Tensor:
     if backend == REFERENCE or _needs_reference(o):
         return reference.stats(_with_tensors(o) if is_compiling() else o)
     if not is_compiling():
-        return MODULES[backend].stats(o)  # type: ignore[no-any-return]
+        return MODULES[backend].stats(o)
     from fastguide.step import operators
 
     tensors = (v if v is None else _as_tensor(v, o.cond).detach() for v in (*o[:3], o.start, o.end))
-    return operators.stats(backend, *tensors, list(o.convention))  # type: ignore[no-any-return]
+    return operators.stats(backend, *tensors, list(o.convention))
 
 
 def step(backend: str, o: Operands) -> tuple[Tensor, Tensor | None]:
@@ -94,7 +95,7 @@ def step(backend: str, o: Operands) -> tuple[Tensor, Tensor | None]:
             increment_version(out)  # autograd cannot see a kernel's writes
         if o.memory is not None and o.memory.keep is not None:
             increment_version(o.memory.keep)
-        return MODULES[backend].step(o)  # type: ignore[no-any-return]
+        return MODULES[backend].step(o)
 
     if needs_grad and out is not None:  # the backward pass may need what `out` is about to overwrite
         o = Operands(o.x, o.cond.clone(), None if o.uncond is None else o.uncond.clone(), *o[3:])

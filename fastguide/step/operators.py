@@ -37,7 +37,7 @@ def stats(
     convention: Sequence[float],
 ) -> Tensor:  # fmt: skip
     operands = Operands(x, cond, uncond, 0.0, 0.0, start, end, Convention(*convention))
-    return MODULES[backend].stats(operands, private=True)  # type: ignore[no-any-return]
+    return MODULES[backend].stats(operands, private=True)
 
 
 def _empty_grads(grad: Tensor, cond: Tensor, uncond: Tensor, wanted: list[bool]) -> list[Tensor]:

@@ -52,10 +52,10 @@ class Calls:
         seeded = list(enumerate(prompts, self.seed + first))
         return [seeded[start : start + self.batch_size] for start in range(0, len(seeded), self.batch_size)]
 
-    def run(self, batch: Batch, steps: int | None = None, **guidance: Any) -> Outcome:
+    def run(self, batch: Batch, steps: int | None = None, omega: Schedule | None = None, **plans: Any) -> Outcome:
         seeds, prompts = zip(*batch, strict=True)
         generators, start = [torch.Generator().manual_seed(seed) for seed in seeds], time.perf_counter()
-        with guide(self.pipe, **{"omega": self.schedule} | guidance) as report:
+        with guide(self.pipe, omega=omega or self.schedule, **plans) as report:
             options = {"num_inference_steps": steps or self.steps, "generator": generators, "output_type": "np"}
             pixels = torch.as_tensor(self.pipe(prompt=list(prompts), **options, **self.options)[0])
         return Outcome(pixels, report.rows, time.perf_counter() - start)
@@ -73,8 +73,8 @@ def calibrate(calls: Calls, prompts: Sequence[str], also: Schedule | None) -> Pl
     """Processes share the batches. If the calls turn out to be unguided, every other one is guided by `also`."""
     own, mine = Plan(), calls.batches(prompts)[processes.rank() :: processes.count()]
     for number, batch in enumerate(tqdm(mine, "calibrating", unit="batch", disable=processes.rank() > 0)):
-        guided = also is not None and number % 2 and not own.recordings[0].course.weights.any()
-        calls.run(batch, calibrate=own, **{"omega": also} if guided else {})
+        guided = number % 2 and not own.recordings[0].course.weights.any()
+        calls.run(batch, omega=also if guided else None, calibrate=own)
     plan = Plan()
     for part in processes.gather(own):
         plan.merge(part)

@@ -58,7 +58,8 @@ def load_for_calls(model: str, device: torch.device, options: ModelOptions) -> t
             "max_sequence_length": options.max_sequence_length
         }
         sizes = {name: value for name, value in sizes.items() if value}
-    if lacking := {"prompt", "num_inference_steps", *sizes} - call_names(type(pipe))[1]:
+    kind: type = type(pipe)
+    if lacking := {"prompt", "num_inference_steps", *sizes} - call_names(kind)[1]:
         raise TypeError(f"{type(pipe).__name__} takes no {', '.join(sorted(lacking))}: calibrate it from Python")
     _place(pipe, device, "none" if device.type == "cpu" else options.offload, sizes.get("height", 1024))
     return pipe, sizes

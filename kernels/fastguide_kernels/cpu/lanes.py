@@ -86,7 +86,7 @@ def load(_: Any, address: Any, index: Any, form: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if (kind := form.literal_value) == ABSENT:
             return Lanes.llvm(None)
-        return _widen(builder, builder.load(_pointer(builder, *values[:2], kind), align=2), kind)
+        return _widen(builder, builder.load(_pointer(builder, values[0], values[1], kind), align=2), kind)
 
     return Lanes(types.int64, types.int64, form), emit
 
@@ -95,7 +95,7 @@ def load(_: Any, address: Any, index: Any, form: Any) -> Any:
 def store(_: Any, address: Any, index: Any, form: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         if (kind := form.literal_value) != ABSENT:
-            builder.store(_narrow(builder, values[3], kind), _pointer(builder, *values[:2], kind), align=2)
+            builder.store(_narrow(builder, values[3], kind), _pointer(builder, values[0], values[1], kind), align=2)
 
     return types.void(types.int64, types.int64, form, Lanes), emit
 

@@ -10,7 +10,7 @@ import torch
 
 import fastguide_kernels
 
-PARALLEL: int = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
+PARALLEL: int = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 MIN_ELEMENTS = 1 << 16
 
 

@@ -5,6 +5,7 @@ stays in the core's cache, so memory is still crossed once.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -35,7 +36,7 @@ PASS = np.dtype([(name, "i8") for name in ("layout", "latents", "sample", "loop"
 
 
 @register_jitable
-def _move(layout: np.record, slot: int, row: int, first: int, count: int, buffer: int, writes: bool) -> None:
+def _move(layout: Any, slot: int, row: int, first: int, count: int, buffer: int, writes: bool) -> None:
     """Copies the elements from `first` on into `buffer`, or out of it, one run of the fastest dimension at a time."""
     itemsize, stride = layout.itemsize[slot], layout.strides[slot * MAX_RANK]
     while count:

@@ -6,6 +6,7 @@ the same bits for any number of threads.
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -64,7 +65,7 @@ _SMALL = 128  # bytes, for any of the small records
 
 
 @register_jitable
-def _scalars(call: np.record, sample: int) -> tuple[float, float, float, float]:
+def _scalars(call: Any, sample: int) -> tuple[float, float, float, float]:
     """omega, 1 - s, t - s, and the scale from the model's outputs to velocities."""
     values = at(stack(_SMALL), np.float64)
     for k in range(3):

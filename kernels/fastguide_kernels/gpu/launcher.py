@@ -61,8 +61,8 @@ class Launcher:
         block = self.warps * geometry.ELEMENTS_PER_WARP
         sizes, steps = coalesce(shape, strides)
         # Without the slowest size, dense latents of one layout share a kernel at every size.
-        walk = tuple(sizes[:-1]), tuple(steps)
-        spec = geometry.Spec(block, *walk, scalar_strides, leans, rule, embedding_stride, *network)
+        inner = tuple(sizes[:-1])
+        spec = geometry.Spec(block, inner, tuple(steps), scalar_strides, leans, rule, embedding_stride, *network)
         # A lone sample's stride is arbitrary, and an odd one would cost the 16-byte loads.
         rows = tuple(latent[0] if latent and self.batch > 1 else 0 for latent in strides)
         self.fixed = size, rows, chunks, scratch, spec
