@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fastguide as fg
+from fastguide.sampling.grid import time_grid
 from tests.gaussians import Gaussians
 from tests.reference import random_dial, random_schedule
 from tests.rounding import assert_within_rounding
@@ -168,3 +169,20 @@ def test_a_guided_step_needs_the_unconditional_output():
     (step,) = fg.Stepper(omega=1.0, times=[0, 1])
     with pytest.raises(ValueError, match="needs uncond"):
         step(NOISE, NOISE)
+
+
+def test_a_late_run_keeps_each_samples_whole_window():
+    dial = random_dial(4, window=0.25, shift=3.0).cpu()
+    dial.views()["head.weight"].zero_()  # so that a weight is one number, times the step's share in the window
+    times, options = time_grid(20, 3.0), {"negative": 0 * COND[0], "omega": dial, "return_omega": True}
+    whole = fg.sample(PROBLEM.velocity, NOISE, COND, steps=times, **options)[1]
+    opens = (whole > 0).int().argmax(0)
+    assert opens.min() + 6 <= 14  # a run from step 14 would miss that window
+    for first in (int(opens.min()) + 1, 14):
+        late = fg.sample(PROBLEM.velocity, NOISE, COND, steps=times[first:], **options)[1]
+        torch.testing.assert_close(late.sum(0), whole.sum(0), atol=1e-3, rtol=0)
+        untouched = opens >= first
+        torch.testing.assert_close(late[:, untouched], whole[first:, untouched], atol=1e-3, rtol=0)
+        recorded = fg.Stepper(omega=dial.bind(COND), times=times[first:], record=True)
+        unrecorded = fg.Stepper(omega=dial.bind(COND), times=times[first:])
+        torch.testing.assert_close(*(run(stepper, velocity, NOISE, "s") for stepper in (recorded, unrecorded)))

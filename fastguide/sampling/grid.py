@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from torch import Tensor
 
 Span = tuple[float, float]  # a step's s and t
 Kind = Literal["times", "flow", "exploding"]  # what the grid was given as: times, or sigmas of either sort
+Time = TypeVar("Time", float, Tensor)
 Numbers = Iterable[float] | Tensor
 
 
@@ -53,7 +54,7 @@ def make_grid(times: Numbers | None, sigmas: Numbers | None, exploding: bool | N
     return Grid([1 - sigma for sigma in ends], ends, "flow")
 
 
-def shifted(time: float, shift: float) -> float:
+def shifted(time: Time, shift: float) -> Time:
     """diffusers' shift of a time. `1 / shift` undoes it."""
     return time / (time + shift * (1 - time))
 

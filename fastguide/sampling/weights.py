@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastguide.sampling.grid import Grid, Span
+from fastguide.sampling.windows import kept_inside
 from fastguide.schedules import BoundSchedule, Constant, NetworkSchedule, Schedule
 from fastguide.step.arguments import checked_weight
 from fastguide.step.weights import Weight
@@ -43,6 +44,8 @@ def settle(omega: Omega, grid: Grid) -> list[tuple[StepWeight, Tensor | None, Sp
     """For each step: its weight, which is 0.0 if it guides nobody; the samples that it guides, or None for all; and
     the span that a learned schedule is asked about."""
     spans = grid.forward_spans()
+    if isinstance(omega, BoundSchedule):
+        omega = kept_inside(omega, min(grid.times))
     return [(*weight, span) for weight, span in zip(_weights(omega, spans), spans, strict=True)]
 
 
