@@ -5,6 +5,7 @@ Image-to-image starts from a held-out picture of a random class, so accuracy sho
 
 import argparse
 import contextlib
+import itertools
 from pathlib import Path
 from unittest import mock
 
@@ -14,22 +15,19 @@ import fastguide as fg
 from benchmarks.frontier.testbeds import CLASS_CONDITIONAL, load_testbed
 from fastguide.evaluation.frechet import frechet_distance, moments
 from fastguide.sampling.grid import Grid, shifted, time_grid
-from fastguide.schedules import DialSchedule
+from fastguide_kernels.reference import network
 
 SHIFT, STEPS, COUNT, TRAINING_STEPS = 3.0, 20, 2000, 200
 
 
 def learn(testbed, window, pinned):
     """These testbeds learn late windows. A pinned one stays in the middle, where a late run misses it."""
-    build = DialSchedule._build
+    overlap = network._overlap
 
-    def build_pinned(schedule, *args):
-        build(schedule, *args)
-        free = torch.ones_like(schedule.weights)
-        free[-len(schedule.views()["gate"]) :] = 0
-        schedule.weights.register_hook(lambda gradient: gradient * free.to(gradient))
+    def ungated(architecture, weights, *args):
+        return overlap(architecture, weights | {"gate": 0 * weights["gate"]}, *args)
 
-    with mock.patch.object(DialSchedule, "_build", build_pinned if pinned else build):
+    with mock.patch.object(network, "_overlap", ungated if pinned else overlap):
         return testbed.learn(objective="rollout", shift=SHIFT, window=window, steps=TRAINING_STEPS, progress=False)
 
 
@@ -66,6 +64,10 @@ def main():
     testbed = load_testbed(arguments.testbed, arguments.models)
     schedules = {"learned": learn(testbed, 0.43, pinned=False), "pinned": learn(testbed, 0.3, pinned=True)}
     print("Each entry is the judge's accuracy and Frechet distance.")
+    grid = list(itertools.pairwise(time_grid(STEPS, SHIFT)))
+    for name, schedule in schedules.items():
+        inside = schedule.bind(testbed.held_out.cond).gates(grid).any(1).nonzero()
+        print(f"The {name} windows lie in steps {inside.min()} to {inside.max()} of {STEPS}.")
     for strength in (0.3, 0.6):
         times = time_grid(STEPS, SHIFT)[STEPS - round(STEPS * strength) :]
         print(f"strength {strength}:", *(f"omega {w}: {judge(testbed, w, times)};" for w in (0, 1, 2)))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import operator
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,25 @@ def leading(x: Any, like: Tensor) -> Tensor | None:
     return x[tuple(map(slice, like.shape))] if fits else None
 
 
+def map_tensors(function: Callable[[Any], Any], value: Any, leaf: Any = Tensor) -> Any:
+    """`tree_map_only` over tuples, lists and dicts, at a tenth of its cost, which would show at every step."""
+    if isinstance(value, leaf):
+        return function(value)
+    if isinstance(value, dict):
+        return _like(value, {key: map_tensors(function, item, leaf) for key, item in value.items()})
+    if isinstance(value, tuple | list):
+        return _like(value, [map_tensors(function, item, leaf) for item in value])
+    return value
+
+
+def _like(container: Any, entries: Any) -> Any:
+    """A container of the same class, which may be a named tuple or a model's output class."""
+    kind = type(container)
+    if isinstance(entries, dict):
+        return entries if kind is dict else kind(**entries)
+    return kind(*entries) if hasattr(kind, "_make") else kind(entries)
+
+
 def take(value: Any, rows: Rows, size: int, listed: bool = False, name: str = "") -> Any:
     """The `rows` of all in `value` that is batched by `size`. With `listed`, a batch may be a list of tensors."""
     if isinstance(value, Tensor):
@@ -72,13 +92,12 @@ def take(value: Any, rows: Rows, size: int, listed: bool = False, name: str = ""
         repeated = value.ndim > 2 and len(value) > size and len(value) % size == 0  # for each frame, say
         return value.unflatten(0, (size, -1))[rows].flatten(0, 1) if repeated else value
     if isinstance(value, dict):
-        entries = {key: take(item, rows, size, listed, str(key)) for key, item in value.items()}
-        return entries if type(value) is dict else type(value)(**entries)  # a model's output class
+        return _like(value, {key: take(item, rows, size, listed, str(key)) for key, item in value.items()})
     if not isinstance(value, list | tuple) or _NEVER_BATCHED.search(name):
         return value
     if isinstance(value, list) and len(value) == size and (listed or not _holds_batch(value, size)):
         return value[rows] if isinstance(rows, slice) else [value[row] for row in rows.tolist()]
-    return type(value)(take(item, rows, size, listed, name) for item in value)
+    return _like(value, [take(item, rows, size, listed, name) for item in value])
 
 
 def _holds_batch(items: list[Any], size: int) -> bool:

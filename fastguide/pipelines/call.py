@@ -5,6 +5,7 @@ both passes. It calls stand-ins for its models, which run only what the step nee
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -88,7 +89,9 @@ class GuidedCall:
 
     def _guess(self, call: Pass) -> None:
         """Settles on a layout before the first step has shown it."""
-        joint = call.doubled() if self.layout.joint is None else self.layout.joint
+        joint = self.layout.joint
+        if joint is None:
+            joint = len(call) != self.prompts and call.doubled()
         cond = int(joint and not call.listed) if self.layout.cond is None else self.layout.cond
         self.layout = replace(self.layout, joint=joint, cond=cond)
 
@@ -177,7 +180,7 @@ class GuidedCall:
             turn.spared, output = True, self.runner.second(call, step, self.outputs[True, 0])
         else:
             output = self.runner.whole(call)
-            self.outputs[key] = output = copied(output) if self.runner.reuses_buffers else output
+            self.outputs[key] = output = copied(output) if turn.calls == 1 and not self.layout.joint else output
             return turn.trace.watch(output, key[1])
         self.outputs[key] = output
         return turn.trace.watch(copied(output) if turn.calls == 2 else output, key[1])
@@ -187,10 +190,14 @@ class GuidedCall:
         joint = cond.call == uncond.call
         if abs(abs(cond.start - uncond.start) - joint / 2) > 1e-9 or turn.calls != 2 - joint:
             raise Refusal("its batch holds more than a conditional and an unconditional pass")
-        found = replace(self.layout, joint=joint, cond=int(cond.start > uncond.start) if joint else cond.call)
-        if found != self.layout and (turn.spared or self.request.per_sample):
-            self._restart(replace(found, doubled_controls=None), "it changes the order of its passes")
-        self.layout, self.guided_once = found, True
+        place = int(cond.start > uncond.start) if joint else cond.call
+        if self.request.omega is not None and guidance.weight < 0 and not self.scale.changed:
+            raise Refusal("its own scale is below 1, at which its conditional pass cannot be told from the other")
+        if (joint, place) != (self.layout.joint, self.layout.cond):
+            self.layout = replace(self.layout, joint=joint, cond=place)
+            if turn.spared or self.request.per_sample or (self.guided_once and self.request.timed):
+                self._restart(replace(self.layout, doubled_controls=None), "it changes the order of its passes")
+        self.guided_once, turn.own_weight = True, guidance.weight
         self.scale.observe(guidance.weight)
         if self.request.omega is not None and not self.scale.changed:
             return turn.step
@@ -246,6 +253,9 @@ class GuidedCall:
         omega = step.omega
         weight = step.stepper.weights.get(step.index, 0.0) if isinstance(omega, BoundSchedule) else omega
         self.scale.latest = weight
+        adds_nothing = not (turn.fused or request.rule or request.record or request.planned)
+        if adds_nothing and request.constant and math.isclose(turn.own_weight or 0, request.constant, rel_tol=1e-9):
+            self.watching = False  # the pipeline's own arithmetic gives this very weight, and is then the cheapest
         if request.record:
             request.report.times.append(step.s)
             request.report.weights.append(per_sample(weight, state))

@@ -149,7 +149,7 @@ def _attempts(
             layout = restart.layout
         finally:
             call.stand_ins.clear()  # which refer back to the call, and so would keep its tensors
-        _layouts[stock] = Layout(cond=layout.cond if layout.joint else None, sign=layout.sign)
+        _layouts[stock] = Layout(False if layout.joint is False else None, layout.cond, layout.sign)
         rewind()
         for model in denoisers(pipe):
             if getattr(model, "is_cache_enabled", False):

@@ -93,7 +93,7 @@ class Guider(BaseGuidance):
     def cleanup_models(self, denoiser: Any) -> None:
         vars(self.pipe).update(self.replaced)
         self.replaced = {}
-        if self.is_conditional and self.runner.reuses_buffers:
+        if self.is_conditional:  # a CUDA graph writes its next output over this one
             self.passes[0].noise_pred = self.passes[0].noise_pred.clone()
 
     def __call__(self, data: list[Any]) -> GuiderOutput:

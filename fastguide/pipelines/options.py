@@ -57,6 +57,8 @@ class Scale:
         self.off = request.constant == 0 and all(calls_per_step(model) != 2 for model in denoisers(pipe))
         if request.omega is None or self.name is None:
             return
+        if "guidance_scale_2" in options:  # Wan 2.2's, for its second transformer
+            options["guidance_scale_2"] = None
         if self.off:
             options[self.name] = 0.0 if self._guides_at_one() else 1.0
             return

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
-from fastguide.pipelines.batches import Pass, Rows, take
+from fastguide.pipelines.batches import Pass, Rows, map_tensors, take
 from fastguide.pipelines.caches import is_cached
 from fastguide.pipelines.request import Report
 from fastguide.sampling.flow import is_compiled
@@ -46,10 +46,6 @@ class Runner:
     @cached_property
     def compiled(self) -> bool:
         return any(map(is_compiled, self.models))
-
-    @cached_property
-    def reuses_buffers(self) -> bool:
-        return torch.cuda.is_initialized() or self.compiled
 
     def can_spare(self, step: Step) -> bool:
         """A compiled model gets all the unconditional pass or none of it, so that it meets only two batch sizes."""
@@ -108,4 +104,4 @@ class Runner:
 
 def copied(output: Any) -> Any:
     """A CUDA graph writes its next output over this one."""
-    return tree_map_only(Tensor, Tensor.clone, output)
+    return map_tensors(Tensor.clone, output)

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
+from fastguide.pipelines.batches import map_tensors
 from fastguide.pipelines.request import Refusal
 
 _SHAPE_QUERIES = {"shape", "size", "dim", "ndim", "len", "numel", "device", "is_floating_point", "is_cuda", "is_cpu"}
@@ -66,7 +67,7 @@ class Trace:
             shares = itertools.pairwise(i / len(value) for i in range(len(value) + 1))
             return [self.traced([Term(Source(call, *share), item)]) for share, item in zip(shares, value, strict=True)]
 
-        return tree_map_only((Tensor, list), mark, output, is_leaf=lambda value: isinstance(value, list))
+        return map_tensors(mark, output, (Tensor, list))
 
     def traced(self, terms: Sequence[Term], dtype: torch.dtype | None = None) -> "Traced":
         tensor = terms[0].value.as_subclass(Traced)
@@ -98,7 +99,8 @@ class Trace:
             source, value, factor = Source(GUIDED), self.values[key], guidance.factor
         if factor < 0 and source.call == GUIDED:
             source = source._replace(sign=-source.sign)
-        tensor.terms = [Term(source, value.to(tensor.cast) if factor == 1 else value.to(tensor.cast) * factor)]
+        value = value if value.dtype == tensor.cast else value.to(tensor.cast)
+        tensor.terms = [Term(source, value if factor == 1 else value * factor)]
         return tensor.terms[0]
 
 
@@ -118,12 +120,14 @@ class Traced(Tensor):
     terms: Sequence[Term]
     cast: torch.dtype
 
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.cast
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__.removeprefix("__").removesuffix("__")
         first, kwargs = args[0] if args else None, kwargs or {}
-        if name == "dtype":
-            return args[0].cast
         if name in _SHAPE_QUERIES and isinstance(first, Traced):
             return func(first.terms[0].value, *args[1:], **kwargs)
         deferred = _defer(func, name, args, kwargs) if args else None
@@ -222,7 +226,7 @@ def _compute(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
         used.append((tensor.owner, tensor.owner.evaluate(tensor)))
         return used[-1][1].value
 
-    args, kwargs = tree_map_only(Traced, value_of, (args, kwargs))
+    args, kwargs = map_tensors(value_of, (args, kwargs), Traced)
     result = func(*args, **kwargs)
     if not used:
         return result
@@ -233,7 +237,7 @@ def _compute(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
     if len(sources) > 1 or result is None:  # the latter writes into a tensor that we do not follow
         for source in sources:
             trace.check(source)
-    return tree_map_only(Tensor, lambda value: trace.traced([Term(_source_of(value, term), value)]), result)
+    return map_tensors(lambda value: trace.traced([Term(_source_of(value, term), value)]), result)
 
 
 def _source_of(result: Tensor, term: Term) -> Source:

@@ -26,7 +26,8 @@ class Turn:
         self.spared = False  # whether any of an output is a placeholder
         self.latents: Callable[[], Any] = tuple  # the conditional pass's
         self.state: Tensor | None = None
-        self.assumed_sign = False
+        self.assumed_sign = self.fused = False
+        self.own_weight: float | None = None  # the one that the pipeline would have used
 
     def close(self) -> None:
         """Drops what refers back to this turn, so that its tensors do not wait for the garbage collector."""
@@ -93,6 +94,6 @@ class Turn:
         """What `scheduler.step` returns: the fused step if that is all there is to do, and otherwise its own."""
         if (outputs := self.outputs(handover)) is None or not handover.is_euler:
             return handover.run(plain)
-        x, dtype = plain(handover.sample), handover.prediction.dtype
+        x, dtype, self.fused = plain(handover.sample), handover.prediction.dtype, True
         state = self.oriented(self.sign)(x.to(torch.promote_types(x.dtype, dtype)), *outputs)
         return handover.answer(state.to(dtype), next_position)

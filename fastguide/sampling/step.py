@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastguide.sampling.grid import Kind, Span
 from fastguide.sampling.weights import StepWeight, per_sample
+from fastguide.sampling.windows import Slid
 from fastguide.schedules import BoundSchedule
 from fastguide.step.calls import combine, geometric_stats, guided_euler_step
 
@@ -92,7 +93,8 @@ class Step:
     @property
     def _as_seen(self) -> bool:
         """Whether the step's own times and outputs are those that its statistics are made of."""
-        return self.seen == (self.s, self.t) and self.kind != "exploding" and self.stepper.prediction == "velocity"
+        own_times = self.seen == (self.s, self.t) and not isinstance(self.omega, Slid)
+        return own_times and self.kind != "exploding" and self.stepper.prediction == "velocity"
 
     def _needed(self, cond: Tensor, uncond: Tensor | None) -> Tensor:
         if not self.guided:

@@ -40,7 +40,8 @@ def test_a_constant_is_the_stock_scale_whatever_scale_is_passed(pipe, family):
     assert (expected - unguided).abs().max() > 1e-3
     with fg.guide(pipe, omega=3.0):
         result = call(pipe, **stock_scale(family, 0.0))
-        assert torch.equal(call(pipe, **stock_scale(family, 9.0)), result)
+        second = {"guidance_scale_2": 0.0} if family == "wan2.2" else {}
+        assert torch.equal(call(pipe, **stock_scale(family, 9.0), **second), result)
     assert_like_stock(result, stock(pipe, family, 3.0))
     assert_like_stock(guided(pipe, 0), stock(pipe, family, 0.0))
     assert torch.equal(stock(pipe, family, 3.0)(), expected)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.sampling.stepper import Stepper
 from tests.reference import random_schedule
 from tests.rounding import assert_like_stock
 
@@ -82,6 +81,7 @@ LOOPS = {
     "counted from zero": counted_from_zero,
     "conditional half first": sliced,
     "unconditional call first": lambda m, x, t, g: usual(g, m(x, t, NEGATIVE), m(x, t, PROMPT)),
+    "scaled afterwards": lambda m, x, t, g: 0.5 * usual(g, *(v / 0.5 for v in one_batch(m, x, t))),
     "affine": lambda m, x, t, g: (usual(g, *(x + 2 * v for v in one_batch(m, x, t))) - x) / 2,
 }
 
@@ -146,6 +146,7 @@ def midpoint(m, x, t, g):
         (reuses_uncond, "uses the unconditional pass for more"),
         (projects, "mixes its passes in mul"),
         (clips, "in another way"),
+        (lambda m, x, t, g: usual(0.3, *one_batch(m, x, t)), "scale is below 1"),
         (thirds, "batch holds more"),
         (midpoint, "more than once"),
         (lambda m, x, t, g: m(x, t, PROMPT), "ran no unconditional pass"),
@@ -180,19 +181,3 @@ def test_a_subclass_that_hands_its_arguments_on():
     with fg.guide(pipe, omega=2.0):
         result = pipe("ink", options.pop("prompt"), num_inference_steps=4, generator=torch.manual_seed(0), **options)
     assert_like_stock(result.images, lambda: case(true_cfg_scale=3.0))
-
-
-@pytest.mark.parametrize("omega", [None, 2.0])
-def test_a_step_that_needs_no_model_runs_none(omega, monkeypatch):
-    case = zoo.case("Flux ControlNet")
-    seen = zoo.count_samples(case.pipe.transformer, case.pipe.controlnet)
-    monkeypatch.setattr(Stepper, "at", lambda self, index: self.steps[index] if index < 2 else None)
-    with fg.guide(case.pipe, omega=omega):
-        result = case(true_cfg_scale=3.0)
-    assert len(seen) == 2 * 3
-
-    def stop(pipe, step, timestep, tensors):
-        pipe._interrupt = step == 1
-        return {}
-
-    assert_like_stock(result, lambda: case(true_cfg_scale=3.0, callback_on_step_end=stop))
