@@ -34,7 +34,7 @@ Batch = list[tuple[int, str]]  # seeds and prompts
 class Outcome(NamedTuple):
     pixels: Tensor  # [B, ...] in [0, 1], with the channels last
     passes: int
-    seconds: float
+    seconds: float  # for a picture, in the quickest batch: the first also pays for fitting and compiling
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Calls:
         with guide(self.pipe, omega=omega or self.schedule, **plans) as report:
             options = {"num_inference_steps": steps or self.steps, "generator": generators, "output_type": "np"}
             pixels = torch.as_tensor(self.pipe(prompt=list(prompts), **options, **self.options)[0])
-        return Outcome(pixels, report.rows, time.perf_counter() - start)
+        return Outcome(pixels, report.rows, (time.perf_counter() - start) / len(batch))
 
 
 def split_prompts(given: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -90,13 +90,13 @@ def trial(calls: Calls, plan: Plan, prompts: Sequence[str]) -> dict[str, Outcome
     outcomes = {}
     for name, way in tqdm(ways.items(), "held-out prompts"):
         pixels, passes, seconds = zip(*(calls.run(b, **way) for b in calls.batches(prompts, SAMPLES)), strict=True)
-        outcomes[name] = Outcome(torch.cat(pixels), sum(passes), sum(seconds))
+        outcomes[name] = Outcome(torch.cat(pixels), sum(passes), min(seconds))
     return outcomes
 
 
 def table(outcomes: dict[str, Outcome]) -> str:
     stock = outcomes["stock"]
-    lines = [f"| {'':<16} | Model passes | Speed-up of the call | PSNR to stock |", f"|{'-' * 18}|{'---:|' * 3}"]
+    lines = [f"| {'':<16} | Model passes | Speed-up of the call | PSNR to stock |", f"|{'-' * 18}|{'-' * 13}:|{'-' * 21}:|{'-' * 14}:|"]
     for name, (pixels, passes, seconds) in outcomes.items():
         closeness = "" if name == "stock" else f"{psnr(pixels, stock.pixels):.1f} dB"
         lines.append(
