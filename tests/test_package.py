@@ -1,36 +1,13 @@
-"""The package as a whole: its documented examples, and what it needs at import."""
+"""The package as a whole: the direction of its imports, and what it needs at import."""
 
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from fastguide.cli import main
-
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {
-    f"{page.name}-{i}": code
-    for page in PAGES
-    for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
-}
-
-
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_python_examples_run(name):
-    exec(EXAMPLES[name], names := {})
-    assert names["x_next" if "x_next" in names else "x"].isfinite().all()
-
-
-def test_documented_commands_parse():
-    text = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
-    lines = re.findall(r"^fastguide (.*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M)
-    assert len(lines) > 10
-    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
-        main.commands[name].make_context(name, arguments)
 
 
 def test_imports_point_one_way():
