@@ -65,7 +65,9 @@ def _turn_upright(image: Image.Image) -> None:
     with contextlib.suppress(Exception):  # a tag that cannot be read says nothing about the pixels
         image.getexif()
     # Pillow keeps the tags that it has read. Left in `info`, they would be written back, which fails on odd ones.
-    image.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    # The other entries stay, since some of its readers keep their state there.
+    for key in [key for key in image.info if "exif" in str(key) or "xmp" in str(key)]:
+        del image.info[key]
     ImageOps.exif_transpose(image, in_place=True)
 
 
