@@ -61,9 +61,13 @@ def test_in_bfloat16(name):
     case = zoo.case(name)
     case.pipe.to(torch.bfloat16)
     case.options.update({key: value.bfloat16() for key, value in case.options.items() if torch.is_tensor(value)})
-    with fg.guide(case.pipe, omega=zoo.by_step(case, WEIGHTS)):
+    weights = [0.0, 24.0, 16.0, 0.0]  # so that guidance stands well above the rounding
+    with fg.guide(case.pipe, omega=zoo.by_step(case, weights)):
         result = case()
-    assert_like_stock(result, lambda: zoo.stock_with(case, WEIGHTS), torch.bfloat16)
+    assert_like_stock(result, lambda: zoo.stock_with(case, weights), torch.bfloat16)
+    stock, unguided = (zoo.stock_with(case, each).float() for each in (weights, [0.0] * 4))
+    effect = stock - unguided  # along it, rounding averages out
+    assert float(((result - unguided) * effect).sum() / effect.square().sum()) == pytest.approx(1, abs=0.2)
 
 
 def test_the_manuals_table_lists_what_is_tested():
