@@ -166,3 +166,10 @@ def write_dataset(folder, count=24):
         picture(i).save(folder / f"{i:03}.png")
         (folder / f"{i:03}.txt").write_text(f"a {WORDS[3 + i % 3]} {WORDS[6 + i % 2]}" + " on the moon" * (i % 4 == 0))
     return folder
+
+
+def write_judge(folder):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 56, "patch_size": 14}
+    tf.Dinov2Model(tf.Dinov2Config(**sizes)).save_pretrained(folder)
+    tf.BitImageProcessor().save_pretrained(folder)
+    return folder

@@ -3,9 +3,11 @@
 import safetensors.torch
 import torch
 
+from benchmarks.frontier.conv_flow import ConvFlow
+from benchmarks.frontier.text_to_image import Garments, Scenes
 from benchmarks.measure import DEVICE
-from fastguide.demo.fashion import DEBIAN_FOLDER, load_fashion
-from fastguide.demo.models import ConvFlow, MlpFlow, plain_classifier, residual_classifier
+from examples.fashion_pipeline import DEBIAN_FOLDER, load_fashion
+from fastguide.demo.models import MlpFlow, plain_classifier, residual_classifier
 from fastguide.demo.testbed import Testbed, load_digits
 from fastguide.runtime.files import write_atomically
 
@@ -15,17 +17,15 @@ CLASS_CONDITIONAL = {
     "fashion-mlp": (MlpFlow, 5000, 1000),
     "fashion-conv": (ConvFlow, 2000, 1000),
 }
-TEXT_TO_IMAGE = "text-to-image"
-NAMES = [*CLASS_CONDITIONAL, TEXT_TO_IMAGE]
+PIPELINES = {"scenes": Scenes, "text-to-image": Garments}
+NAMES = [*CLASS_CONDITIONAL, *PIPELINES]
 
 
 def load_testbed(name, folder):
     """Trains the testbed, or reads it from `folder`."""
     torch.manual_seed(0)
-    if name == TEXT_TO_IMAGE:
-        from benchmarks.frontier.text_to_image import TextToImage
-
-        return TextToImage(folder / name)
+    if name in PIPELINES:
+        return PIPELINES[name](folder / name)
     device, (backbone, *steps) = torch.device(DEVICE), CLASS_CONDITIONAL[name]
     data, held_out = load_digits(device) if name == "digits" else load_fashion(DEBIAN_FOLDER, device)
     shape, path = tuple(data.pixels.shape[1:]), folder / f"{name}.safetensors"

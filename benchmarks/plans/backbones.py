@@ -13,9 +13,8 @@ import torch.nn.functional as F
 
 import fastguide as fg
 from benchmarks.frontier.testbeds import load_testbed
-from benchmarks.frontier.text_to_image import EXAMPLE
 from benchmarks.measure import DEVICE
-from fastguide.demo.fashion import CAPTIONS
+from examples import fashion_pipeline
 from fastguide.demo.testbed import fit
 from fastguide.runtime.files import write_atomically
 from fastguide.sampling.grid import time_grid
@@ -123,10 +122,10 @@ def _noise_prediction(folder):
 
 def _flux(folder):
     if not (pipeline := folder / "text-to-image/pipeline").exists():
-        subprocess.run([sys.executable, EXAMPLE, pipeline.parent], check=True)
+        subprocess.run([sys.executable, fashion_pipeline.__file__, pipeline.parent], check=True)
     backbone = load_backbone(str(pipeline), ModelOptions(dtype="float32"))
     backbone.pipe.to(backbone.device)
-    prompts = backbone.encode_prompts([*CAPTIONS, PAPER_NEGATIVE])
+    prompts = backbone.encode_prompts([*fashion_pipeline.CAPTIONS, PAPER_NEGATIVE])
 
     def model(x, sigma, labels):
         return -backbone.velocity(x, x.new_full((len(x),), 1 - sigma), {k: v[labels] for k, v in prompts.items()})

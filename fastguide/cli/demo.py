@@ -30,10 +30,10 @@ def demo(out: Path, compile: bool, objective: str) -> None:
 
     with own_files(out, FILES):
         testbed = digits_testbed()
-        verdicts = run_demo(testbed, out, compile=compile, objective=objective)
+        assessments = run_demo(testbed, out, compile=compile, objective=objective)
         closeness = show_plan(testbed, out)
     click.echo(f"\n{'schedule':<28}{'accuracy':>10}{'distance':>10}{'model passes':>15}")
-    for name, (accuracy, distance, rows) in verdicts.items():
+    for name, (accuracy, distance, rows) in assessments.items():
         click.echo(f"{name:<28}{accuracy:>10.1%}{distance:>10.3f}{rows:>15.0%}")
     click.echo("\nA second classifier judges both. Distance is Frechet's, to held-out digits: lower is better.")
     click.echo(f"\n{'the same picture, sooner':<28}{'PSNR to it':>20}{'model passes':>15}")

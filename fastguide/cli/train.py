@@ -7,7 +7,7 @@ from fastguide.cli.declared import build, given, options_of
 from fastguide.cli.reading import encoding_option
 from fastguide.runtime.extras import require
 from fastguide.training.settings import DEFAULT_OBJECTIVE, OBJECTIVES, PRESETS, choose_objective, make_settings
-from fastguide.workflows.options import FITTED, ModelOptions, TrainOptions
+from fastguide.workflows.options import FITTED, PIPELINE_ROLLOUT, ModelOptions, TrainOptions
 
 KINDS = [kind for kind, _ in OBJECTIVES.values()]
 
@@ -16,6 +16,8 @@ def _defaults(name: str) -> str:
     if name in FITTED:
         return f"default: {FITTED[name]}"
     values = {each: getattr(settings, name) for each in OBJECTIVES if hasattr(settings := make_settings(each), name)}
+    if name in PIPELINE_ROLLOUT:
+        values["rollout"] = PIPELINE_ROLLOUT[name]
     shared = len(values) == len(OBJECTIVES) and len(set(values.values())) == 1
     return f"default: {values['gan']}" if shared else ", ".join(f"{each}: {value}" for each, value in values.items())
 
@@ -66,6 +68,6 @@ def train(model: str, data: Path, out: Path, objective: str | None, preset: str 
         **{name: values[name] for name in ("encoding", "trackers", "resume")},
     )
     device = processes.default_device()
-    outcome = run_job(job, lambda: load_pipeline(model, device, loading), device)
+    result = run_job(job, lambda: load_pipeline(model, device, loading), device)
     if processes.rank() == 0:
-        click.echo(f"The schedule is in {out}.\n{outcome.summary()}")
+        click.echo(result.summary(out))

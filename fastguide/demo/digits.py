@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastguide.demo.models import MlpFlow
-from fastguide.demo.testbed import CountedRows, Testbed, Verdict, load_digits
+from fastguide.demo.testbed import Assessment, CountedRows, Testbed, load_digits
 from fastguide.evaluation.closeness import psnr
 from fastguide.evaluation.plots import plot_grid, plot_omega
 from fastguide.plans.plan import Plan
@@ -25,7 +25,7 @@ def digits_testbed(seed: int = 0, flow_steps: int = 1500, classifier_steps: int 
     return Testbed.build(data, held_out, MlpFlow((1, 8, 8), 10), flow_steps, classifier_steps)
 
 
-def run_demo(testbed: Testbed, out: Path, samples: int = 3000, **training: Any) -> dict[str, Verdict]:
+def run_demo(testbed: Testbed, out: Path, samples: int = 3000, **training: Any) -> dict[str, Assessment]:
     """Learns a schedule, writes it and two pictures to `out`, and judges it beside the hand-set ones."""
     learned = testbed.learn(provenance=Provenance(BACKBONE), **training)
     learned.save(out)

@@ -26,7 +26,7 @@ class Images(NamedTuple):
     cond: Tensor  # [N, classes], one-hot
 
 
-class Verdict(NamedTuple):
+class Assessment(NamedTuple):
     accuracy: float
     distance: float
     rows: float  # through the backbone, as a share of constant guidance's
@@ -106,7 +106,7 @@ class Testbed:
         return noise.to(self.data.pixels.device)
 
     @torch.no_grad()
-    def assess(self, omega: Weight, count: int = 3000, steps: int = 32, **options: Any) -> Verdict:
+    def assess(self, omega: Weight, count: int = 3000, steps: int = 32, **options: Any) -> Assessment:
         """Samples the held-out labels, and asks the judge for their accuracy and their Frechet distance to the data."""
         counted = CountedRows(self.flow)
         cond = self.held_out.cond[torch.arange(count) % len(self.held_out.cond)]
@@ -120,4 +120,4 @@ class Testbed:
         )
         accuracy = (self.judge.head(ours).argmax(1) == cond.argmax(1)).float().mean()
         rows = counted.rows / (2 * count * steps)
-        return Verdict(float(accuracy), float(frechet_distance(moments(ours), moments(real))), rows)
+        return Assessment(float(accuracy), float(frechet_distance(moments(ours), moments(real))), rows)

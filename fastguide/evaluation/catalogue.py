@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fastguide.pretrained import DEFAULT_CLIP
+from fastguide.pretrained import DEFAULT_CLIP, DEFAULT_DINOV2
 from fastguide.runtime.declared import Checked, setting
 
 
@@ -27,7 +27,7 @@ METRICS = {
 class MetricWeights(Checked):
     clip: str = setting(DEFAULT_CLIP, "open_clip model, as ARCHITECTURE:TAG or ARCHITECTURE:FILE.")
     fid: str = setting("", "File or folder of torch-fidelity's Inception; by default it downloads its own.")
-    dinov2: str = setting("facebook/dinov2-small", "Hub id or folder.")
+    dinov2: str = setting(DEFAULT_DINOV2, "Hub id or folder.")
     aesthetic: str = setting("camenduru/improved-aesthetic-predictor", "Hub id, folder or file of LAION's head.")
     aesthetic_clip: str = setting("ViT-L-14-quickgelu:openai", "The CLIP that the head reads.")
     hpsv2: str = setting("ViT-H-14:xswu/HPSv2", "ARCHITECTURE, a colon, and a Hub id, folder or file.")

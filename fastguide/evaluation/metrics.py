@@ -89,14 +89,16 @@ def _frozen(kind: Any, source: str, device: torch.device) -> nn.Module:
     return model.to(device)
 
 
-def dinov2(weights: Mapping[str, str], device: torch.device) -> Metric:
+def load_dinov2(source: str, device: torch.device) -> tuple[Any, Any]:
+    """The model and its image processor."""
     from transformers import AutoImageProcessor, Dinov2Model
 
-    with loading(weights["dinov2"]):
-        model, processor = (
-            _frozen(Dinov2Model, weights["dinov2"], device),
-            AutoImageProcessor.from_pretrained(weights["dinov2"]),
-        )
+    with loading(source):
+        return _frozen(Dinov2Model, source, device), AutoImageProcessor.from_pretrained(source)
+
+
+def dinov2(weights: Mapping[str, str], device: torch.device) -> Metric:
+    model, processor = load_dinov2(weights["dinov2"], device)
 
     def measure(images: Sequence[Image], captions: Sequence[str]) -> Tensor:
         return model(**processor(list(images), return_tensors="pt").to(device)).pooler_output

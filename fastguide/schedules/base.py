@@ -51,6 +51,12 @@ class Provenance:
     training: dict[str, Any] = field(default_factory=dict)
 
 
+def checked_strength(k: float) -> float:
+    if not 0 <= k <= 1:
+        raise ValueError(f"the strength must lie in [0, 1], got {k}")
+    return float(k)
+
+
 class Schedule:
     """A subclass is saved and loaded under the `kind` that it declares."""
 
@@ -86,7 +92,7 @@ class Schedule:
         return cls(**arguments)
 
     def at_strength(self, k: float) -> Self:
-        raise ValueError(f'{type(self).__name__} has no strength dial: train a schedule with objective="rollout"')
+        raise ValueError(f'{type(self).__name__} has no strength: train a schedule with objective="rollout"')
 
     def save(self, folder: StrPath) -> None:
         """Writes the schedule into `folder`. Neither file replaces an older one until both are written."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastguide.schedules.base import checked_strength
 from fastguide.schedules.learned import LearnedSchedule
 from fastguide.schedules.network import NetworkSchedule
 from fastguide_kernels.operands import Architecture, Network
@@ -41,13 +42,13 @@ class DialSchedule(LearnedSchedule, kind="dial"):
         NetworkSchedule.__init__(self, embedding_dim)
         if not (0 < window <= 1 and 0 < shift < math.inf):
             raise ValueError(f"window must lie in (0, 1] and shift be positive, got {window} and {shift}")
-        self.strength = _checked(strength)
+        self.strength = checked_strength(strength)
         self._build(Architecture(embedding_dim + KNOTS, bool(sees_state), float(window), float(shift)), initial_omega)
 
     def at_strength(self, k: float) -> Self:
         """The same weights, from closest to the data (0) to closest to the prompt (1)."""
         turned = copy.copy(self)
-        turned.strength = _checked(k)
+        turned.strength = checked_strength(k)
         return turned
 
     def condition(self, embedding: Tensor) -> Tensor:
@@ -62,9 +63,3 @@ class DialSchedule(LearnedSchedule, kind="dial"):
     def arguments(self) -> dict[str, Any]:
         own = {"window": self.architecture.window, "shift": self.architecture.shift, "strength": self.strength}
         return super().arguments() | own
-
-
-def _checked(k: float) -> float:
-    if not 0 <= k <= 1:
-        raise ValueError(f"the strength must lie in [0, 1], got {k}")
-    return float(k)

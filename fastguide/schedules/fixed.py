@@ -1,13 +1,14 @@
 """The hand-set schedules, whose weight depends on the source time alone."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Real
+from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
-from fastguide.schedules.base import Schedule
+from fastguide.schedules.base import Provenance, Schedule, checked_strength
 from fastguide_kernels.operands import Scalar
 
 # 1 - 0.9 falls short of 0.1, by more in fp32. This slack puts a time on the same side of a bound in both conventions.
@@ -73,3 +74,28 @@ class ClampLinear(FixedSchedule, kind="clamp-linear"):
     def weight(self, s: Scalar) -> Scalar:
         ramp = 2 * self.omega * s
         return ramp.clamp(min=self.floor) if isinstance(ramp, Tensor) else max(ramp, self.floor)
+
+
+@dataclass(frozen=True)
+class IntervalDial(Interval, kind="interval-dial"):
+    """An interval whose weight is 0 at strength 0, `middle` at 0.5 and `strongest` at 1.
+
+    Training leaves one where the learned schedule did worse, so it records what it was chosen for, as that does.
+    """
+
+    middle: float
+    strongest: float
+
+    def made_for(self, provenance: Provenance) -> Self:
+        marked = replace(self)
+        object.__setattr__(marked, "provenance", provenance)
+        return marked
+
+    def at_strength(self, k: float) -> Self:
+        rise = 2 * checked_strength(k)
+        omega = self.middle * min(rise, 1) + (self.strongest - self.middle) * max(rise - 1, 0)
+        return replace(self, omega=omega).made_for(self.provenance)
+
+    @classmethod
+    def restore(cls, arguments: dict[str, Any], folder: Path, provenance: Provenance) -> Self:
+        return cls(**arguments).made_for(provenance)

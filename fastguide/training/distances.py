@@ -47,9 +47,3 @@ def energy_score_and_gradient(ours: Tensor, real: Cloud, exponent: float = 1.0) 
     (across, pull), (within, push) = _pairs(own, real, exponent), _pairs(own, own, exponent)
     gradient = torch.addcmul(push @ own.points, pull.sum(-1, True) - push.sum(-1, True), own.points)
     return 2 * across - within, gradient.sub_(pull @ real.points).mul_(2)
-
-
-def energy_distance(ours: Tensor, real: Tensor) -> Tensor:
-    """Zero on average for two draws of one distribution."""
-    cloud = Cloud.of(real)
-    return energy_score(ours, cloud) - _pairs(cloud, cloud, 1.0)[0]

@@ -131,7 +131,7 @@ def train(
         held_out: A dataset. The paper's objectives then return the checkpoint with the best mean reward on it.
         objective: "rollout" (ours, and the default), "gan" (the paper's, and a preset's), "mmd-sc" or "mmd-mc".
         preset: "paper" or "paper-xs", the two columns of table 16.
-        compile: Compile the losses, R1 included, with `torch.compile`. On a GPU it implies `cuda_graph`.
+        compile: Compile the losses with `torch.compile`. On a GPU that includes R1, and implies `cuda_graph`.
         cuda_graph: Whether to replay each update, optimisers included, as a CUDA graph.
         device: Where to train. By default where `velocity` is, if it is a module, or else where `negative` is.
         backend: As in `guided_euler_step`.
@@ -154,7 +154,10 @@ def train(
     if resume and out is None:
         raise ValueError("resume needs out=, the folder of the run")
     flow = Flow(velocity, negative, embed, adjust)
-    task = make_task(flow, dataset, device, reward=reward, features=features, compile=compile, backend=backend)
+    progress = progress and processes.rank() == 0
+    task = make_task(
+        flow, dataset, device, reward=reward, features=features, compile=compile, backend=backend, progress=progress
+    )
 
     if held_out is not None and (reward is None or not len(held_out)):
         raise ValueError("held_out chooses a checkpoint by its reward: pass reward= and a dataset that is not empty")
@@ -177,7 +180,7 @@ def train(
         else:
             trainer.start()
         first = processes.rank() == 0
-        bar = tqdm(desc=objective, total=settings.steps, initial=done, disable=not (progress and first), mininterval=1)
+        bar = tqdm(desc=objective, total=settings.steps, initial=done, disable=not progress, mininterval=1)
         with bar, deferred_signals(folder is not None) as signals:
             for figures in _steps(trainer, done, judge, folder if first else None, signals):
                 if on_step and first:

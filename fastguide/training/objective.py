@@ -42,6 +42,7 @@ class Task:
     device: torch.device
     compile: bool
     backend: str
+    progress: bool = False  # whether this process shows any
 
     def compiled(self, function: Function) -> Function:
         return torch.compile(function, fullgraph=True, dynamic=False) if self.compile else function  # type: ignore[return-value]

@@ -41,10 +41,11 @@ from fastguide_kernels.reference.algebra import dot
 
 MAX_REFERENCE_ELEMENTS = 1 << 28  # 1 GiB, which is 1,024 raw latents of 16x128x128
 PROMPT_SPREAD = 0.5  # of the prompts in the distance, as a share of the features' spread
-# eta counts in the average trade of distance for reward that constant guidance makes. It leaves zero on the scale of
-# SMALL_ETA, and then grows geometrically to its steered value at strength 1: rewards saturate, so gains take ratios.
+# eta counts in the average trade of distance for reward that constant guidance makes. Plus SMALL_ETA, it grows
+# geometrically from `least_eta` to its steered value at strength 1: rewards saturate, so gains take ratios.
 SMALL_ETA, FIRST_ETA, ETA_LIMITS = 0.02, 2.0, (0.5, 256.0)
 STEERING = 0.3
+SPAN = 20  # eta at strength 1 is at least this many times that at strength 0
 LATE = 0.4  # a probe guides only from here on, since early guidance costs some models alignment
 
 
@@ -126,11 +127,17 @@ class Rollout(Objective):
         best = rewards[means.argmax()]
         self.target = torch.stack([best.mean(), best.std() / math.sqrt(settings.batch_size) + 0.01 * self.scales[1]])
 
+    def eta(self, k: float) -> Tensor:
+        """The reward's weight at strength k."""
+        low = SMALL_ETA + self.settings.least_eta
+        return low * ((SMALL_ETA + self.log_eta.exp()) / low) ** k - SMALL_ETA
+
     def steer(self, step: int, rewards: Tensor) -> None:
         """Raises eta while strength 1 falls short of strong guidance, and lowers it when it overshoots."""
         shortfall = (self.target[0] - processes.mean(rewards.mean())) / self.target[1]
         rate = STEERING * (1 - step / self.settings.steps)
-        self.log_eta.add_(rate * shortfall.clamp(-1, 1)).clamp_(*map(math.log, ETA_LIMITS))
+        limits = max(ETA_LIMITS[0], SPAN * self.settings.least_eta), ETA_LIMITS[1]
+        self.log_eta.add_(rate * shortfall.clamp(-1, 1)).clamp_(*map(math.log, limits))
 
     def levelled(self, slopes: Tensor, k: float) -> Tensor:
         """`slopes` over their usual size at this strength, so that no part of the dial drowns another."""
@@ -158,8 +165,8 @@ class Rollout(Objective):
             distance.copy_(score)
             return gradient[:, : features.shape[1]] * (len(features) / self.scales[0])
 
-        eta, size = SMALL_ETA * ((1 + self.log_eta.exp() / SMALL_ETA) ** k - 1), self.settings.reward_batch_size
-        weight = eta / self.scales[1] if k else 0.0
+        eta, size = self.eta(k), self.settings.reward_batch_size
+        weight = eta / self.scales[1] if k or self.settings.least_eta else 0.0
         rewards, gradient = reward_and_gradient(task, taken.x_next, cond, size, weight, cost_gradient)
         if k == 1 and task.reward is not None:
             self.steer(step, rewards)

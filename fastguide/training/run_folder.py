@@ -56,6 +56,22 @@ def refuse_occupied(folder: Path, resume: bool) -> None:
         raise in_the_way(folder / METRICS_FILE)
 
 
+def _header(path: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["fastguide"])
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise ValueError(f"{path} is truncated, or not a fastguide checkpoint ({error})") from error
+    if header["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {header['format_version']}, newer than this release: upgrade fastguide")
+    return header
+
+
+def started_with(folder: Path) -> dict[str, Any]:
+    """The settings of the run in `folder`, which are none if it has no checkpoint."""
+    return _header(path)["identity"] if (path := folder / CHECKPOINT_FILE).exists() else {}
+
+
 class RunFolder:
     def __init__(self, path: StrPath, identity: dict[str, Any], observe: Callable[[], tuple[Tensors, str]]) -> None:
         """A checkpoint resumes only under the same `identity`, the run's settings, and `behaviour.observe()`."""
@@ -78,15 +94,7 @@ class RunFolder:
 
     def _read_checkpoint(self) -> tuple[int, Tensors]:
         path = self.path / CHECKPOINT_FILE
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {})["fastguide"])
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise ValueError(f"{path} is truncated, or not a fastguide checkpoint ({error})") from error
-        if header["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format {header['format_version']}, newer than this release: upgrade fastguide"
-            )
+        header = _header(path)
         tensors = safetensors.torch.load(path.read_bytes())
         self._refuse_another_run(header, section(tensors, SKETCHES))
         return header["step"], {name: value for name, value in tensors.items() if not name.startswith(SKETCHES)}

@@ -71,6 +71,7 @@ class MmdSettings(OneStepSettings):
 class RolloutSettings(Settings):
     window: float = setting(0.43, "Share of the steps that are guided; 1 skips none.", low=0.05, high=1)
     strong_omega: float = setting(6.5, "The constant weight whose reward strength 1 must match.", low=0.1)
+    least_eta: float = setting(0.0, "The reward's weight at strength 0.", high=1)
     reference_size: int = setting(2048, "Real samples that the distance is measured to.", low=2)
     probe_size: int = setting(256, "Samples of each constant weight, from which the terms are scaled.", low=4)
 

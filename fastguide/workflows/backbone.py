@@ -33,7 +33,7 @@ class Backbone:
         self.family = text_to_image_family(type(pipe).__name__)
         side = pipe.transformer.config.get("sample_size") or 128
         self.size: int = size or pipe.vae.config.get("sample_size") or side * pipe.vae_scale_factor
-        patch = 2 if self.family.name != "Sana" else pipe.transformer.config.patch_size
+        self.patch = patch = 2 if self.family.name != "Sana" else pipe.transformer.config.patch_size
         if self.size % (pipe.vae_scale_factor * patch) or self.size <= 0:
             raise ValueError(f"the resolution must be a multiple of {pipe.vae_scale_factor * patch}, got {self.size}")
         limit = getattr(getattr(pipe, self.family.tokenizer), "model_max_length", math.inf)

@@ -96,7 +96,10 @@ def trial(calls: Calls, plan: Plan, prompts: Sequence[str]) -> dict[str, Outcome
 
 def table(outcomes: dict[str, Outcome]) -> str:
     stock = outcomes["stock"]
-    lines = [f"| {'':<16} | Model passes | Speed-up of the call | PSNR to stock |", f"|{'-' * 18}|{'-' * 13}:|{'-' * 21}:|{'-' * 14}:|"]
+    lines = [
+        f"| {'':<16} | Model passes | Speed-up of the call | PSNR to stock |",
+        f"|{'-' * 18}|{'-' * 13}:|{'-' * 21}:|{'-' * 14}:|",
+    ]
     for name, (pixels, passes, seconds) in outcomes.items():
         closeness = "" if name == "stock" else f"{psnr(pixels, stock.pixels):.1f} dB"
         lines.append(

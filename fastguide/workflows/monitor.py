@@ -68,7 +68,7 @@ def write_pictures(
     out: Path,
     step: int,
 ) -> None:
-    """Samples beside the data, and the weights that they got."""
+    """Samples beside the data and beside constant guidance of their mean weight, and the weights that they got."""
     grid_file, omega_file = paths = [out / f"pictures/{step:06}-{name}.png" for name in ("samples", "omega")]
     if taken := next(filter(os.path.lexists, paths), None):
         log.warning("step %d is not drawn, since %s exists", step, taken)
@@ -78,8 +78,10 @@ def write_pictures(
     times = time_grid(settings.sampling_steps, settings.shift)
     options: dict[str, Any] = {"negative": negative, "steps": times, "return_omega": True} | backbone.flow_options()
     samples, weights = sample(backbone.velocity, noise, cond, omega=schedule, **options)
+    omega = float(weights.mean())
+    constant, _ = sample(backbone.velocity, noise, cond, omega=omega, **options)
     captions = data.cache.captions(cond["caption"])  # type: ignore[index]
-    rows = {"data": latents, "sampled": samples}
+    rows = {"data": latents, f"constant {omega:.2g}": constant, "learned": samples}
     images = {name: [backbone.decode(x[None])[0] for x in batch] for name, batch in rows.items()}
     plot_grid(images, captions, grid_file)
     curves = {caption: weights[:, i, None] for i, caption in enumerate(captions)}

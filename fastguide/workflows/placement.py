@@ -31,7 +31,7 @@ def _weight(models: Iterable[nn.Module]) -> int:
     return sum(tensor.nbytes for model in models for tensor in (*model.parameters(), *model.buffers()))
 
 
-def _is_offloaded(model: nn.Module) -> bool:
+def is_offloaded(model: nn.Module) -> bool:
     """Then hooks of the user's bring it to the device when it is called."""
     return any(hasattr(layer, "_hf_hook") for layer in model.modules()) or _is_group_offload_enabled(model)
 
@@ -67,7 +67,7 @@ def taking_a_turn(pipe: Any, role: str, device: torch.device, offload: str, work
     with contextlib.ExitStack() as undo:
 
         def move(model: Any, to: torch.device) -> None:
-            if not _is_offloaded(model) and model.device != torch.empty(0, device=to).device:
+            if not is_offloaded(model) and model.device != torch.empty(0, device=to).device:
                 undo.callback(model.to, model.device)
                 model.to(to)
 
@@ -76,7 +76,7 @@ def taking_a_turn(pipe: Any, role: str, device: torch.device, offload: str, work
             if model not in active and offload != "none" and not getattr(model, "is_quantized", False):
                 move(model, CPU)
         move(pipe.vae, device)
-        waiting = [model for model in active if model.device == CPU and not _is_offloaded(model)]
+        waiting = [model for model in active if model.device == CPU and not is_offloaded(model)]
         if offload == "auto" and waiting and _weight(waiting) > free_memory(device) - working_memory:
             log.warning("the %s does not fit on %s, so its layers take turns there", role.replace("_", " "), device)
             offload = "layers"

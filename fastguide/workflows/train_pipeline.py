@@ -11,7 +11,7 @@ from fastguide.data import DEFAULT_ENCODING
 from fastguide.pipelines.families import text_to_image_family
 from fastguide.runtime import processes
 from fastguide.runtime.files import StrPath
-from fastguide.schedules import NetworkSchedule
+from fastguide.schedules import Schedule
 from fastguide.training.settings import choose_objective
 from fastguide.workflows.options import BackboneOptions, TrainOptions
 from fastguide.workflows.rewards import ImageReward
@@ -40,11 +40,13 @@ def train_pipeline(
     seed: int = 0,
     device: torch.device | str | None = None,
     **options: Any,
-) -> NetworkSchedule:
+) -> Schedule:
     """What `fastguide train` does, on a text-to-image pipeline that is already loaded. It leaves `pipe` as it found it.
 
         pipe.load_lora_weights("style.safetensors")
         schedule = fg.train_pipeline(pipe.to("cuda"), "photos", out="runs/style")
+
+    It returns the schedule that `out` holds: the learned one, or the best hand-set one if the judges find that better.
 
     Args:
         pipe: It may have LoRAs, quantised models or offloading.
@@ -71,7 +73,7 @@ def train_pipeline(
         resume=resume,
         loop={"compile": compile, "cuda_graph": cuda_graph, "seed": seed},
     )
-    outcome = run_job(job, lambda: pipe, device)
+    result = run_job(job, lambda: pipe, device)
     if processes.rank() == 0:
-        print(f"The schedule is in {out}.\n{outcome.summary()}")
-    return outcome.schedule
+        print(result.summary(job.out))
+    return result.schedule

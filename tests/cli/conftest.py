@@ -6,7 +6,7 @@ from fastguide.cli import main
 
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
-    """A tiny saved pipeline of each image family, a data set, and a user's own reward."""
+    """A tiny saved pipeline of each image family, a data set, a judge, and a user's own reward."""
     pytest.importorskip("diffusers")
     from tests import tiny
 
@@ -14,6 +14,7 @@ def folders(tmp_path_factory):
     for family in tiny.IMAGE_FAMILIES:
         tiny.pipeline(family).save_pretrained(root / family)
     tiny.write_dataset(root / "data", 40)
+    tiny.write_judge(root / "judge")
     (root / "own.py").write_text(
         "def redness(images, captions):\n"
         "    wanted = images.new_tensor([1.0 if 'red' in caption else -1.0 for caption in captions])\n"

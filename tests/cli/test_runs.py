@@ -12,6 +12,8 @@ from PIL import Image
 
 import fastguide as fg
 from fastguide.runtime import processes
+from fastguide.training.settings import make_settings
+from fastguide.workflows.options import FITTED
 from tests.cli.test_train import command
 
 
@@ -78,6 +80,8 @@ def test_sample_with_a_lora_is_the_stock_pipeline_with_it(folders, run, tmp_path
     [
         ("train", "metrics.jsonl"),
         ("train", "pictures"),
+        ("train", "learned/notes.txt"),
+        ("train", "trade-off.png"),
         ("train", "pictures/000002-omega.png"),
         ("sample", "metadata.jsonl"),
         ("sample", "omega.png"),
@@ -100,6 +104,7 @@ def test_the_demo_replaces_its_own_files_until_one_is_edited(run, tmp_path, monk
 
     monkeypatch.setattr("fastguide.demo.digits.digits_testbed", Mock())
     monkeypatch.setattr("fastguide.demo.digits.run_demo", demo)
+    monkeypatch.setattr("fastguide.demo.digits.show_plan", Mock(return_value={}))
     for _ in range(2):
         run("demo", "--out", tmp_path)
     (tmp_path / "omega.png").write_text("annotated")
@@ -122,18 +127,16 @@ def test_running_out_of_memory_is_one_line_of_advice(fail, folders, run, tmp_pat
 
 def test_every_number_that_help_gives_as_a_default_is_one_that_a_run_uses(folders, run, tmp_path, monkeypatch):
     monkeypatch.setattr("fastguide.workflows.training.train", train := Mock(side_effect=KeyboardInterrupt))
-    options = ["--out", tmp_path, "--cache", folders / "cache", "--reward", "none", "--features", "latents"]
+    options = ["--out", tmp_path, "--cache", folders / "cache", "--reward", "none", "--judge", "none"]
     run("train", folders / "sd3", folders / "data", *options, fails=True)
     from fastguide.cli.train import train as declared
-    from fastguide.training.settings import make_settings
 
-    names = vars(defaults := make_settings("rollout")).keys()
-    fitted = {name for name in names if name in train.call_args.kwargs}
-    assert train.call_args.kwargs["shift"] == 3
+    used = train.call_args.kwargs
+    assert used["shift"] == 3
     for option in declared.params:
-        if option.name in names:
-            shown = re.search(rf"(default|rollout): {getattr(defaults, option.name)}[],]", option.help)
-            assert bool(shown) == (option.name not in fitted), option.name
+        if option.name in vars(make_settings("rollout")):
+            shown = re.search(rf"(default|rollout): {used[option.name]}[],]", option.help)
+            assert bool(shown) == (option.name not in FITTED), option.name
 
 
 def test_processes_wait_for_one_another_far_longer_than_nccl_would(monkeypatch):

@@ -25,7 +25,7 @@ def test_an_image_depends_on_its_seed_and_not_on_its_batch(folders, run, tmp_pat
     ("options", "message"),
     [
         (["--schedule", "interval:3"], "interval:OMEGA,START,STOP"),
-        (["--strength", 1], "no strength dial"),
+        (["--strength", 1], "has no strength"),
         (["--schedule", "nowhere"], "nowhere does not exist"),
     ],
 )

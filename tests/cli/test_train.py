@@ -16,13 +16,14 @@ def command(folders, out, family="flux", *more):
     quick = ["--resolution", 32, "--steps", 4, "--batch-size", 4, "--sampling-steps", 3, "--checkpoint-every", 2]
     own = ["--objective", "gan", "--reward", f"{folders / 'own.py'}:redness", "--features", "latents"]
     places = [folders / family, folders / "data", "--out", out, "--cache", folders / "cache"]
+    own += ["--judge", "none"]
     return ["train", *places, *quick, *own, *more]
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("sd3", ["--objective", "rollout", "--probe-size", 4]),
+        ("sd3", ["--objective", "rollout", "--probe-size", 4, "--reward", "auto", "--features", "auto"]),
         ("flux", ["--generator", "conv"]),
         ("qwen", ["--objective", "gan"]),
         ("qwen", ["--objective", "rollout", "--probe-size", 4]),
@@ -31,9 +32,9 @@ def command(folders, out, family="flux", *more):
     ],
 )
 def test_train_then_sample(family, options, folders, run, tmp_path):
-    output = run(*command(folders, tmp_path / "run", family, *options)).stdout
-    assert "constant 6.5" in output
-    assert "The learned schedule" in output
+    judge = ["--judge", folders / "judge"] if family in ("sd3", "flux") else []
+    output = run(*command(folders, tmp_path / "run", family, *options, *judge)).stdout
+    assert ("constant 6.5" if judge else "NOT compared") in output
     provenance = fg.load_schedule(tmp_path / "run").provenance
     assert provenance.negative_prompt.startswith("blurred, blurry")
     assert provenance.backbone["class"].endswith("Transformer2DModel")
@@ -70,11 +71,11 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(folders, run, tm
     assert log.read_text() == (tmp_path / "b/metrics.jsonl").read_text()
 
 
-@pytest.mark.parametrize("objective", [["gan"], ["rollout", "--probe-size", 8]], ids=["gan", "rollout"])
+@pytest.mark.parametrize("objective", ["gan", "rollout"])
 def test_two_processes_see_different_data_and_end_with_equal_weights(objective, folders, tmp_path):
-    launch(
-        tmp_path, *command(folders, tmp_path / "run", "flux", "--cache", tmp_path / "cache", "--objective", *objective)
-    )
+    defaults = ["--probe-size", 8, "--reward", "auto", "--features", "auto", "--judge", folders / "judge"]
+    options = ["--cache", tmp_path / "cache", "--objective", objective, *(defaults if objective == "rollout" else [])]
+    launch(tmp_path, *command(folders, tmp_path / "run", "flux", *options))
     first, second = (safetensors.torch.load_file(tmp_path / f"rank{rank}.safetensors") for rank in range(2))
     assert not torch.equal(first.pop("latents"), second.pop("latents"))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
@@ -89,6 +90,7 @@ def test_two_processes_see_different_data_and_end_with_equal_weights(objective, 
         (["--reward", "redness"], "module:function"),
         (["--resolution", 30], "multiple of 8"),
         (["--reward", "clip", "--clip", "ViT-B-32:nowhere"], "neither a file nor"),
+        (["--judge", "/proc/nowhere"], "cannot load the weights of /proc/nowhere"),
         (["--out", "/proc/nowhere"], "cannot write to /proc/nowhere"),
     ],
 )

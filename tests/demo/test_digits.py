@@ -11,10 +11,10 @@ def testbed():
 
 
 def test_the_demo_writes_its_files_and_guidance_raises_accuracy(testbed, tmp_path):
-    verdicts = run_demo(testbed, tmp_path, samples=200, steps=5)
-    assert verdicts["constant 2"].accuracy > verdicts["unguided"].accuracy
-    assert (verdicts["constant 2"].rows, verdicts["unguided"].rows) == (1, 0.5)
-    assert verdicts["learned, strength 0"].rows <= 0.75
+    assessments = run_demo(testbed, tmp_path, samples=200, steps=5)
+    assert assessments["constant 2"].accuracy > assessments["unguided"].accuracy
+    assert (assessments["constant 2"].rows, assessments["unguided"].rows) == (1, 0.5)
+    assert assessments["learned, strength 0"].rows <= 0.75
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("samples.png", "omega.png"))
 
 

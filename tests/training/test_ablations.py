@@ -7,7 +7,7 @@ from scipy import stats
 
 import fastguide as fg
 from fastguide.schedules import ConvSchedule
-from fastguide.training.distances import Cloud, energy_distance, energy_score_and_gradient
+from fastguide.training.distances import Cloud, energy_score, energy_score_and_gradient
 from fastguide.training.held_out import mean_reward
 from fastguide.training.settings import make_settings
 from fastguide.training.times import draw_times
@@ -130,7 +130,7 @@ def test_the_energy_score_against_its_definition(exponent):
     torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), exact)[0].float())
     same = torch.ones(4, 7)
     assert not energy_score_and_gradient(same, Cloud.of(same), exponent)[1].any()
-    assert abs(energy_distance(torch.randn(400, 10, 3), torch.randn(400, 10, 3)).mean()) < 0.03
+    torch.testing.assert_close(energy_score(ours, Cloud.of(real)), energy_by_definition(ours, real, 1.0))
 
 
 def test_the_best_held_out_checkpoint_is_returned():

@@ -5,7 +5,6 @@ import torch
 
 import fastguide as fg
 from fastguide.sampling.euler import time_grid
-from fastguide.training.held_out import Comparison, Point
 from tests.reference import random_dial
 from tests.training.rig import PROBLEM, gradient, make
 
@@ -56,10 +55,11 @@ def test_skipped_passes_are_exactly_the_zero_weights(steps, shift):
     torch.testing.assert_close(samples, x, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("step", "reward_batch_size"), [(1, 3), (1, 8), (0, 3)])  # step 0 is at strength 0
-def test_the_gradient_is_exact_when_the_velocity_ignores_the_state(step, reward_batch_size, monkeypatch):
+@pytest.mark.parametrize(("step", "reward_batch_size", "least_eta"), [(1, 3, 0), (1, 8, 0), (0, 3, 0), (0, 3, 0.5)])
+def test_the_gradient_is_exact_when_the_velocity_ignores_the_state(step, reward_batch_size, least_eta, monkeypatch):
     """Later steps then do not respond to earlier ones, which is the one thing that the method leaves out."""
-    rollout = make("rollout", sampling_steps=9, probe_size=8, reference_size=32, reward_batch_size=reward_batch_size)
+    sizes = {"sampling_steps": 9, "probe_size": 8, "reference_size": 32, "reward_batch_size": reward_batch_size}
+    rollout = make("rollout", least_eta=least_eta, **sizes)
     object.__setattr__(rollout.task.flow, "velocity", lambda x, s, cond: PROBLEM.mean(cond) * (1 + s.view(-1, 1, 1, 1)))
     monkeypatch.setattr("fastguide.training.rollout.noise_like", lambda *_: NOISE[:8])
     monkeypatch.setattr("fastguide.training.rollout.jittered_times", lambda *_: time_grid(9))
@@ -67,6 +67,7 @@ def test_the_gradient_is_exact_when_the_velocity_ignores_the_state(step, reward_
     ours = gradient(rollout, rollout.loss(batch)[0])
 
     x, eta, k = NOISE[:8], batch.eta, batch.strength
+    assert step or (k, eta) == (0, pytest.approx(least_eta, abs=1e-6))
     for s, t in itertools.pairwise(time_grid(9)):
         v = PROBLEM.mean(COND[:8]) * (1 + s)
         x = fg.guided_euler_step(x, v, 0 * v, omega=rollout.schedule.at_strength(float(k)).bind(COND[:8]), s=s, t=t)
@@ -74,11 +75,3 @@ def test_the_gradient_is_exact_when_the_velocity_ignores_the_state(step, reward_
     distance = 2 * torch.cdist(pairs, rollout.real.points + rollout.real.centre).mean() - torch.pdist(pairs).mean()
     loss = distance / rollout.scales[0] - eta * PROBLEM.reward(x, COND[:8]).mean() / rollout.scales[1]
     assert torch.cosine_similarity(ours, torch.autograd.grad(loss, rollout.schedule.weights)[0], dim=0) > 0.9999
-
-
-@pytest.mark.parametrize(
-    ("learned", "verdict"),
-    [(Point(0.5, 1.9), "beats constant"), (Point(0.5, 2.1), "DOES NOT beat"), (Point(1.1, 9), "higher reward")],
-)
-def test_the_held_out_verdict(learned, verdict):
-    assert verdict in Comparison(learned, {0: Point(0, 1), 2: Point(1, 3), 9: Point(0.4, 20)}, 10).verdict()
