@@ -12,11 +12,13 @@ from fastguide.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
-EXAMPLES = {path.name: found for path, text in PAGES.items() if (found := re.findall(r"```python\n(.*?)```", text, re.S))}
+EXAMPLES = {
+    path.name: found for path, text in PAGES.items() if (found := re.findall(r"```python\n(.*?)```", text, re.S))
+}
 
 
 def readers_own(code):
-    """What the pages take the reader to have: a loaded pipeline, and the output of `fastguide train`."""
+    """What the pages take the reader to have: a loaded pipeline, photos, and the outputs of the commands."""
     if "pipe" not in code:
         return {}
     from tests import tiny
@@ -24,12 +26,17 @@ def readers_own(code):
 
     pipe = tiny.pipeline("sd3")
     random_dial(pipe.transformer.config.pooled_projection_dim).cpu().save("runs/train")
+    tiny.write_dataset(Path("photos"), 8)
+    with fg.guide(pipe, calibrate=(plan := fg.Plan())):
+        pipe("a red cat")
+    plan.save("runs/plan")
     return {"pipe": pipe}
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))  # for the default cache
     names = readers_own("".join(EXAMPLES[page]))
     for code in EXAMPLES[page]:
         exec(code, names)
