@@ -66,9 +66,7 @@ class Objective(nn.Module):
         super().__init__()
         self.task, self.settings, self.schedule = task, settings, schedule.to(task.device)
         betas = settings.beta1, settings.beta2
-        # The head starts at zero and its inputs are normalised. At one rate for all, the hidden layers saturate to
-        # get range out of a head that is still tiny, and omega jumps between two values.
-        boost = schedule.head(), settings.head_boost
+        boost = schedule.head(), self.boosts()
         self.leaves = Leaves(schedule, math.prod(task.latent_shape)) if isinstance(schedule, LearnedSchedule) else None
         gradients = self.leaves.gradients if self.leaves else None
         self.optimisers = {"schedule": Optimiser(schedule, self.schedule_rate, betas, boost, gradients)}
@@ -81,6 +79,14 @@ class Objective(nn.Module):
     def items(cls, settings: Any) -> int:
         """How many items of the dataset a step takes."""
         return settings.batch_size
+
+    def boosts(self) -> Tensor:
+        """The factor on the learning rate of each weight of the schedule's head.
+
+        The head starts at zero and its inputs are normalised. At one rate for all, the hidden layers saturate to get
+        range out of a head that is still tiny, and omega jumps between two values.
+        """
+        return torch.full_like(self.schedule.head(), self.settings.head_boost)
 
     def calibrate(self) -> None:
         """Measures what a new run needs to know first. A resumed run has it in its checkpoint."""

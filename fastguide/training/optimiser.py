@@ -14,10 +14,10 @@ class Optimiser:
         module: nn.Module,
         rate: Callable[[int], float],
         betas: tuple[float, float],
-        boost: tuple[Tensor, float] | None = None,
+        boost: tuple[Tensor, Tensor] | None = None,
         gradients: Callable[[Tensor], Sequence[Tensor]] | None = None,
     ) -> None:
-        """`boost` is a view of part of a parameter, and the factor on that part's learning rate.
+        """`boost` is a view of part of a parameter, and the factors on its elements' learning rate.
 
         `gradients` gives those of a loss, for a module whose parameters autograd does not reach.
         """
@@ -36,10 +36,10 @@ class Optimiser:
         if self.boost is None:
             self.adam.step()
             return
-        part, factor = self.boost
+        part, factors = self.boost
         before = part.clone()
         self.adam.step()
-        part.add_(part - before, alpha=factor - 1)
+        part.copy_(before.addcmul_(part - before, factors))
 
     def state(self) -> dict[str, Tensor]:
         entries = self.adam.state_dict()["state"]

@@ -46,6 +46,9 @@ PROMPT_SPREAD = 0.5  # of the prompts in the distance, as a share of the feature
 SMALL_ETA, FIRST_ETA, ETA_LIMITS = 0.02, 2.0, (0.5, 256.0)
 STEERING = 0.3
 SPAN = 20  # eta at strength 1 is at least this many times that at strength 0
+# The window's place learns at this share of the head's rate. At the full rate, a few noisy steps drive its sigmoid to
+# one end of the run, where it has no gradient to come back by.
+WINDOW_RATE = 0.15
 LATE = 0.4  # a probe guides only from here on, since early guidance costs some models alignment
 
 
@@ -106,6 +109,11 @@ class Rollout(Objective):
         self.register_buffer("target", features.new_ones(2))
         self.register_buffer("log_eta", features.new_tensor(math.log(FIRST_ETA)))
         self.register_buffer("slope_sizes", features.new_zeros(len(hats(0))))
+
+    def boosts(self) -> Tensor:
+        boosts = super().boosts()
+        boosts[-len(self.schedule.views()["gate"]) :] *= WINDOW_RATE
+        return boosts
 
     def paired(self, features: Tensor, embeddings: Tensor) -> Tensor:
         """The points that the distance compares. With the prompt in them, one class cannot stand in for another."""

@@ -75,3 +75,10 @@ def test_the_gradient_is_exact_when_the_velocity_ignores_the_state(step, reward_
     distance = 2 * torch.cdist(pairs, rollout.real.points + rollout.real.centre).mean() - torch.pdist(pairs).mean()
     loss = distance / rollout.scales[0] - eta * PROBLEM.reward(x, COND[:8]).mean() / rollout.scales[1]
     assert torch.cosine_similarity(ours, torch.autograd.grad(loss, rollout.schedule.weights)[0], dim=0) > 0.9999
+
+
+def test_the_windows_place_learns_more_slowly_than_the_weight():
+    """Both start at zero, and Adam's first step is as long as the rate."""
+    views = PROBLEM.train(steps=1, warmup_steps=0, lr=1e-3, head_boost=10, **SHORT).views()
+    assert float(views["head.weight"].abs().max()) == pytest.approx(1e-2, rel=1e-3)
+    assert float(views["gate"].abs().max()) == pytest.approx(1.5e-3, rel=1e-3)
