@@ -31,6 +31,7 @@ def test_a_stage_leaves_its_figures_ready_to_commit(monkeypatch, tmp_path):
     for name in ("RESULTS", "PAGES"):
         monkeypatch.setattr(report, name, tmp_path)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark times nothing in a worker
     selection = "sd3 and plain and (copy or eager or fastguide)"
     monkeypatch.setitem(gpu_check.STAGES, "small", ["benchmarks/test_step.py", "--quick", "-k", selection])
     assert gpu_check.run_stage("small")
