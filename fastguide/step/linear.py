@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fastguide.schedules import BoundSchedule
 from fastguide.step import backends
 from fastguide.step.arguments import check_latent, check_latents, check_unguided, check_writable
 from fastguide.step.rules import GuidanceRule, lowered
@@ -39,6 +40,7 @@ def linear_step(
     rule: GuidanceRule | None = None,
     history: Sequence[Tensor] = (),
     keep: Tensor | None = None,
+    forecast: Sequence[float] = (),
     with_stats: bool = False,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
@@ -46,20 +48,26 @@ def linear_step(
 
     g is the guided velocity. It is also written to `keep`, which may be one of `history`. `s` and `t` are the paper's
     times, for schedules and statistics, and without a `mix` this is the Euler step between them.
+
+    `forecast` holds the weights of x and of `history` in a forecast of g. The second result is then [B, 2]: each
+    sample's squared norms of what that forecast missed, and of x.
     """
     check_latents(x, cond, uncond)
     memory = None
-    if mix is not None or history or keep is not None:
+    if mix is not None or history or keep is not None or forecast:
         state, velocity, weights = mix or Mix(1.0, t - s)
         if len(weights) != len(history) or len(history) > MAX_HISTORY:
             raise ValueError(f"history needs a weight for each of at most {MAX_HISTORY} velocities")
+        if forecast and (len(forecast) != 1 + len(history) or with_stats or rule or type(omega) is BoundSchedule):
+            raise ValueError("a forecast needs a weight for x and each of history, and a plain step with a given omega")
         for earlier in history:
             check_latent("an earlier velocity", earlier, x)
         if keep is not None:
             check_writable("keep", keep, x)
             if not is_traced() and any(backends.clobbers(keep, source) for source in (x, cond, uncond, *history)):
                 raise ValueError("keep shares memory with part of an input: it must be a whole input, or apart")
-        memory = Memory(Mix(float(state), float(velocity), tuple(map(float, weights))), tuple(history), keep)
+        mix = Mix(float(state), float(velocity), tuple(map(float, weights)))
+        memory = Memory(mix, tuple(history), keep, tuple(map(float, forecast)))
     gain = float(prediction.output)
     convention, s, t = Convention(gain=gain, lean=float(prediction.state) / gain), float(s), float(t)
     weight, _ = step_weight(omega, None, x, s, t, convention)

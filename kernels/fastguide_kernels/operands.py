@@ -23,6 +23,7 @@ FLAT = 1e-5
 MAX_HISTORY = 4
 # How many sums a sample needs for its statistics, and for a rule.
 GEOMETRY_SUMS, MOMENT_SUMS = 4, 5
+CHECK_SUMS = 2  # see `Memory.forecast`
 
 # The guidance network of appendix C.
 WIDTH = 256
@@ -91,6 +92,9 @@ class Memory(NamedTuple):
     mix: Mix
     history: tuple[Tensor, ...] = ()  # one for each weight in `mix.history`
     keep: Tensor | None = None  # receives the guided velocity, and may be one of `history`
+    # A forecast of the guided velocity, as the weights of x and then of `history`. In place of statistics, the step
+    # then gives [B, 2]: the squared norms of what the forecast missed, and of x. It takes no rule and no network.
+    forecast: tuple[float, ...] = ()
 
 
 class Operands(NamedTuple):

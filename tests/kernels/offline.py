@@ -71,10 +71,10 @@ def calls():
         leaves = [v.clone().requires_grad_() for v in (cond, uncond, torch.ones(2))]
         step(x, *leaves[:2], omega=leaves[2]).backward(x)
 
-    def with_memory():
+    def with_memory(**check):
         mix, history = Mix(0.9, 0.1, (0.4, 0.3, 0.2, 0.1)), [x.float() for _ in range(4)]
         options = {"prediction": Prediction(0.5, -2.0), "history": history, "keep": history[3], "backend": "triton"}
-        linear_step(x, cond, uncond, omega=2.0, s=0.1, t=0.2, mix=mix, **options)
+        linear_step(x, cond, uncond, omega=2.0, s=0.1, t=0.2, mix=mix, **options, **check)
 
     return {
         "plain": step,
@@ -87,6 +87,7 @@ def calls():
         "unguided": lambda: step(x, cond, None, omega=0.0, prediction="denoised"),
         "combine": lambda: fg.combine(cond, uncond, omega=2.0, backend="triton"),
         "memory": with_memory,
+        "checked forecast": lambda: with_memory(forecast=(0.1, 2.0, -1.0, 0.3, 0.2)),
         "backward": backward,
         "rescale": lambda: step(rule=fg.Rescale(0.7)),
         "zero_star": lambda: step(rule=fg.ZeroStar()),

@@ -67,6 +67,21 @@ def test_half_precision_with_a_float32_history_rules_and_a_network(rule, backend
     assert_stats(stats, stats64(x, cond, uncond, **TIMES))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("size", "count"), [(7, 0), (1001, 2), (70_001, 4)])
+def test_a_forecast_is_checked_in_the_same_pass(size, count, dtype, backend):
+    x, cond, uncond = latents((2, size), dtype)
+    history, forecast = [latents(x.shape, dtype)[0] for _ in range(count)], (0.3, 1.5, -0.7, 0.2, 0.9)[: 1 + count]
+    guided = 0.5 * x.double() - 2 * guided64(cond, uncond, 3.0)
+    miss = guided - sum(weight * term.double() for weight, term in zip(forecast, (x, *history), strict=True))
+    expected = 0.9 * x.double() + 0.3 * guided + sum(0.5 * term.double() for term in history)
+    options = {"mix": Mix(0.9, 0.3, (0.5,) * count), "prediction": Prediction(0.5, -2.0), "backend": backend}
+    options |= {"history": history, "keep": history[-1] if history else None, "forecast": forecast}
+    result, sums = linear_step(x, cond, uncond, omega=3, **TIMES, **options)
+    assert_latent(result, expected, backend)
+    torch.testing.assert_close(sums, torch.stack([miss, x.double()], 1).square().sum(2).float(), rtol=1e-4, atol=0)
+
+
 def test_gradients_reach_the_history(backend):
     x, cond, uncond = latents((2, 50))
     earlier = torch.randn_like(x, requires_grad=True)

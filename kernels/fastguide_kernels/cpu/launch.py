@@ -13,14 +13,15 @@ from torch import Tensor
 from fastguide_kernels import formulas
 from fastguide_kernels.cpu import lanes, passes, results, threads, tiles, walk
 from fastguide_kernels.cpu.passes import SLOTS, UNCOND, X
-from fastguide_kernels.operands import MAX_HISTORY, Architecture, Gradients, Network, Operands, Scalar
+from fastguide_kernels.operands import CHECK_SUMS, MAX_HISTORY, Architecture, Gradients, Network, Operands, Scalar
 from fastguide_kernels.reference import network
 from fastguide_kernels.strides import Strides, coalesce
 
 FORMS = {torch.float32: lanes.FP32, torch.bfloat16: lanes.BF16, torch.float16: lanes.FP16}
 Latent = tuple[torch.dtype, Strides] | None
 
-_EULER = (1.0, 1.0, 0.0, *[0.0] * MAX_HISTORY)
+_NO_WEIGHTS = (0.0,) * MAX_HISTORY
+_EULER = (1.0, 1.0, 0.0, *_NO_WEIGHTS, 0.0, *_NO_WEIGHTS)
 _NO_TENSORS = (0,) * 6
 _NO_RULE = ("", 0.0, 0.0)
 KEPT_NETWORKS = 4
@@ -36,7 +37,7 @@ class _Kind:
         self.batch, size = shape[0], math.prod(shape[1:])
         self.elements = self.batch * size
         self.sums = ctypes.c_double * (self.batch * math.ceil(size / walk.CHUNK) * walk.SUMS)
-        self.pack = struct.Struct(f"11q{walk.CALL_BYTES // 8 - 11}d{len(latents)}q{8 * (SLOTS - len(latents))}x").pack
+        self.pack = struct.Struct(f"12q{walk.CALL_BYTES // 8 - 12}d{len(latents)}q{8 * (SLOTS - len(latents))}x").pack
         self.stats_like = torch.empty(self.batch, 5, dtype=torch.float32, device="cpu")  # the quickest way to allocate
         self.layout = _layout(shape, latents)
 
@@ -50,7 +51,7 @@ class _Kind:
             write_loop = passes.backward_loop(written)
         else:
             write_loop = work != "stats" and passes.step_loop(
-                written, leans, rule, work == "mix", with_stats and not rule
+                written, leans, rule, work != "step", with_stats and not rule, work == "check"
             )
 
         run, worker = walk.addresses()
@@ -82,9 +83,9 @@ def _layout(shape: torch.Size, latents: Sequence[Latent]) -> np.ndarray:
 
 
 def _run(
-    work: str, o: Operands, latents: tuple[Tensor | None, ...], with_stats: bool, first_sum: int = 0
+    work: str, o: Operands, latents: tuple[Tensor | None, ...], with_stats: bool, totals: Tensor | None = None
 ) -> Tensor | None:
-    """Returns the statistics, if they are wanted."""
+    """Returns the statistics, if they are wanted. `totals` is [B] or [B, K] fp32, and gets each sample's first sums."""
     _, cond, _, omega, offset, start, end, convention, rule, _, _, memory = o
     if work == "stats":
         omega, rule = 0.0, None
@@ -102,9 +103,14 @@ def _run(
     else:
         doubles = [v.double() if isinstance(v, Tensor) else v for v in (omega, start, end)]  # alive until the end
         scalars = _scalars(doubles, offset)  # type: ignore[arg-type]
-    mix = _EULER if memory is None else (0.0, *memory.mix[:2], *memory.mix.history, *_EULER[3 + len(memory.history) :])
+    mix = _EULER
+    if memory is not None:
+        unused = _NO_WEIGHTS[len(memory.history) :]
+        forecast = (*memory.forecast, *unused) if memory.forecast else (0.0, *_NO_WEIGHTS)
+        mix = (0.0, *memory.mix[:2], *memory.mix.history, *unused, *forecast)
+    summed = (0, 0) if totals is None else (totals.data_ptr(), totals.numel() // kind.batch)
     head = kind.address, threads.PARALLEL, threads.count_for(kind.elements), 0 if stats is None else stats.data_ptr()
-    kind.run(kind.pack(*head, first_sum, *scalars, *convention, first, second, *mix, *addresses), kind.sums())
+    kind.run(kind.pack(*head, *summed, *scalars, *convention, first, second, *mix, *addresses), kind.sums())
     return stats
 
 
@@ -145,11 +151,15 @@ def step(o: Operands, private: bool = False) -> tuple[Tensor, Tensor | None]:
         out = results.empty_like(cond if x is None else x)
     if memory is None:
         return out, _run("step", o, (x, cond, uncond, out), with_stats)
-    return out, _run("mix", o, (x, cond, uncond, out, memory.keep, *memory.history), with_stats)
+    latents = x, cond, uncond, out, memory.keep, *memory.history
+    if not memory.forecast:
+        return out, _run("mix", o, latents, with_stats)
+    _run("check", o, latents, False, totals := cond.new_empty(len(cond), CHECK_SUMS, dtype=torch.float32))
+    return out, totals
 
 
 def backward(o: Operands, gradients: Gradients) -> None:
     """Fills the given `gradients` of a plain step. `o.x` is the gradient of its result."""
     *of_latents, of_omega = gradients
     velocities = (None, None) if of_omega is None else (o.cond, o.uncond)
-    _run("backward", o, (o.x, *velocities, *of_latents), False, 0 if of_omega is None else of_omega.data_ptr())
+    _run("backward", o, (o.x, *velocities, *of_latents), False, of_omega)

@@ -31,13 +31,18 @@ SLOTS = HISTORY + MAX_HISTORY
 Forms = tuple[int, ...]  # how the latent in each slot is stored
 
 _NUMBERS = "lean", "omega", "extra", "scale", "state", "step", "cond_mean", "delta_mean"
-WEIGHTS = np.dtype([*[(name, "f4") for name in _NUMBERS], ("history", "f4", MAX_HISTORY)])
+WEIGHTS = np.dtype(
+    [*[(name, "f4") for name in _NUMBERS], ("history", "f4", MAX_HISTORY), ("forecast", "f4", 1 + MAX_HISTORY)]
+)
 _LOOP = types.void(*[types.int64] * 4)
 
 
 @functools.cache
-def step_loop(forms: Forms, leans: bool, rule: str, mixes: bool, geometry: bool) -> int:
-    """Writes the result, and the guided velocity if it is kept. With `geometry` it also sums for the statistics."""
+def step_loop(forms: Forms, leans: bool, rule: str, mixes: bool, geometry: bool, checks: bool) -> int:
+    """The loop that writes the result, and the guided velocity if it is kept.
+
+    With `geometry` it also sums for the statistics, and with `checks` for the check of a forecast.
+    """
     x_form, cond_form, uncond_form, out_form, keep_form, form0, form1, form2, form3 = forms
     ruled, from_uncond = rule != "", rule == "zero_star"
 
@@ -48,7 +53,8 @@ def step_loop(forms: Forms, leans: bool, rule: str, mixes: bool, geometry: bool)
         at0, at1, at2, at3 = p[HISTORY], p[HISTORY + 1], p[HISTORY + 2], p[HISTORY + 3]
         lean, omega, extra, scale, state, dt = w.lean, w.omega, w.extra, w.scale, w.state, w.step
         w0, w1, w2, w3 = w.history[0], w.history[1], w.history[2], w.history[3]
-        cond_cond = delta_delta = x_x = x_delta = zero_sums()
+        fx, f0, f1, f2, f3 = w.forecast[0], w.forecast[1], w.forecast[2], w.forecast[3], w.forecast[4]
+        cond_cond = delta_delta = x_x = x_delta = miss_miss = zero_sums()
         for i in range(0, count, LANES):
             x, cond = load(x_at, i, x_form), load(cond_at, i, cond_form)
             uncond = load(uncond_at, i, uncond_form) if uncond_form else cond
@@ -59,24 +65,34 @@ def step_loop(forms: Forms, leans: bool, rule: str, mixes: bool, geometry: bool)
             if ruled:
                 velocity = add_scaled(velocity, extra, uncond if from_uncond else cond)
             result = add_scaled(scaled(state, x) if mixes else x, dt, velocity)  # Eq. 4
+            miss = add_scaled(scaled(-scale, velocity), fx, x)  # which the compiler drops unless it is summed
             if form0:
-                result = add_scaled(result, w0, load(at0, i, form0))
+                earlier = load(at0, i, form0)
+                result, miss = add_scaled(result, w0, earlier), add_scaled(miss, f0, earlier)
             if form1:
-                result = add_scaled(result, w1, load(at1, i, form1))
+                earlier = load(at1, i, form1)
+                result, miss = add_scaled(result, w1, earlier), add_scaled(miss, f1, earlier)
             if form2:
-                result = add_scaled(result, w2, load(at2, i, form2))
+                earlier = load(at2, i, form2)
+                result, miss = add_scaled(result, w2, earlier), add_scaled(miss, f2, earlier)
             if form3:
-                result = add_scaled(result, w3, load(at3, i, form3))
+                earlier = load(at3, i, form3)
+                result, miss = add_scaled(result, w3, earlier), add_scaled(miss, f3, earlier)
             store(out_at, i, out_form, result)
             store(keep_at, i, keep_form, scaled(scale, velocity))
             if geometry:
                 cond_cond, delta_delta = add_products(cond_cond, cond, cond), add_products(delta_delta, delta, delta)
                 x_x, x_delta = add_products(x_x, x, x), add_products(x_delta, x, delta)
+            if checks:
+                miss_miss, x_x = add_products(miss_miss, miss, miss), add_products(x_x, x, x)
+        if checks:
+            for k, value in enumerate((miss_miss, x_x)):
+                at(sums, np.float64)[k] += total(value)
         if geometry:
             for k, value in enumerate((cond_cond, delta_delta, x_x, x_delta)):
                 at(sums, np.float64)[k] += total(value)
 
-    return compiled(step, _LOOP, *forms, leans, rule, mixes, geometry)
+    return compiled(step, _LOOP, *forms, leans, rule, mixes, geometry, checks)
 
 
 @functools.cache

@@ -47,15 +47,17 @@ KIND = np.dtype(
     ]
 )
 # One call. Each of omega, start and end is its number, plus this sample's double if it has an address.
+# `totals`, if given, receives the first `total_count` sums of each sample.
 CALL = np.dtype(
     [
-        *[(name, "i8") for name in ("kind", "parallel", "threads", "stats", "first_sum")],
+        *[(name, "i8") for name in ("kind", "parallel", "threads", "stats", "totals", "total_count")],
         ("addresses", "i8", 3),
         ("strides", "i8", 3),
         ("numbers", "f8", 3),
         *[(name, "f8") for name in ("origin", "direction", "gain", "lean", "pole", "first", "second")],
         *[(name, "f8") for name in ("euler", "state", "velocity")],
         ("history", "f8", MAX_HISTORY),
+        ("forecast", "f8", 1 + MAX_HISTORY),
     ]
 )
 CALL_BYTES = CALL.itemsize  # the latents' addresses follow it
@@ -97,6 +99,8 @@ def work(address: int) -> None:
     w.lean, w.state, w.extra = call.lean, call.state, 0.0
     for k in range(MAX_HISTORY):
         w.history[k] = call.history[k]
+    for k in range(1 + MAX_HISTORY):
+        w.forecast[k] = call.forecast[k]
 
     grains = kind.batch * chunks // shared.grain
     while True:
@@ -155,11 +159,12 @@ def run(address: int, sums: int) -> None:
         else:
             invoke(kind.work, shared_at, 0, 0, 0)
 
-    for sample in range(kind.batch if call.stats or call.first_sum else 0):
+    for sample in range(kind.batch if call.stats or call.totals else 0):
         _add_chunks(sums, sample, chunks, totals)
         m = at(totals, np.float64)
-        if call.first_sum:
-            at(call.first_sum, np.float32)[sample] = m[0]
+        if call.totals:
+            for k in range(call.total_count):
+                at(call.totals, np.float32)[call.total_count * sample + k] = m[k]
         else:
             _, remaining, dt, scale = _scalars(call, sample)
             cond_norm, delta_norm, cosine = geometry(scale * scale * m[0], scale * scale * m[1], m[2], scale * m[3])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastguide_kernels.gpu.launcher import launcher_for
-from fastguide_kernels.operands import MAX_HISTORY, Gradients, Network, Operands, Rule, Scalar
+from fastguide_kernels.operands import CHECK_SUMS, MAX_HISTORY, Gradients, Network, Operands, Rule, Scalar
 from fastguide_kernels.strides import Strides
 
 _NO_POINTERS = (None, None, None)
@@ -55,18 +55,22 @@ def step(o: Operands, private: bool = False) -> tuple[Tensor, Tensor | None]:
         None if uncond is None else uncond.stride(),
         out.stride(),
     )
-    remembered, mix = _NO_MEMORY, None
+    remembered, mix, forecast = _NO_MEMORY, None, None
     if memory is not None:
-        weights, history, keep = memory
+        weights, history, keep, _ = memory
+        if memory.forecast:
+            forecast, stats = memory.forecast, cond.new_empty(len(cond), CHECK_SUMS, dtype=torch.float32)
         remembered = (keep, *history, *_NO_MEMORY[1 + len(history) :])
         mix, strides = (weights.state, weights.velocity, *weights.history), strides + _strides(keep, *history)
     leans = convention.lean != 0
 
     if rule is None and network is None:
-        launcher = launcher_for("step", cond.device, cond.shape, strides, scalar_strides, leans)
-        counters, partials = launcher.workspace(private)[:2] if with_stats else (None, None)
+        launcher = launcher_for(
+            "check" if forecast else "step", cond.device, cond.shape, strides, scalar_strides, leans
+        )
+        counters, partials = (None, None) if stats is None else launcher.workspace(private)[:2]
         tensors = (x, cond, uncond, out, stats, None, counters, partials, *pointers, *remembered)
-        launcher.launch(tensors, (*numbers, convention, mix))
+        launcher.launch(tensors, (*numbers, convention, mix, forecast))
         return out, stats
 
     name, first, second = rule or _NO_RULE
@@ -84,7 +88,7 @@ def step(o: Operands, private: bool = False) -> tuple[Tensor, Tensor | None]:
         (*numbers, convention, first, second),
     )
     tensors = (x, cond, uncond, out, None, guidance, None, None, *pointers, *remembered)
-    launcher_for("step", *walk, name).launch(tensors, (*numbers, convention, mix))
+    launcher_for("step", *walk, name).launch(tensors, (*numbers, convention, mix, None))
     return out, stats
 
 

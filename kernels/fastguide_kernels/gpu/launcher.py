@@ -17,7 +17,8 @@ from fastguide_kernels.gpu.jit.step import step_kernel
 from fastguide_kernels.operands import Architecture
 from fastguide_kernels.strides import Strides, coalesce
 
-KERNELS = {"step": step_kernel, "reduce": reduce_kernel, "backward": backward_kernel}
+# A step that checks a forecast takes other numbers, and so has launchers of its own.
+KERNELS = {"step": step_kernel, "check": step_kernel, "reduce": reduce_kernel, "backward": backward_kernel}
 
 # Calling a compiled kernel directly skips Triton's dispatch, which is most of the host's time. It is not a documented
 # interface, so it is kept to the versions on which tests/kernels/test_compile.py has passed. ROCm also specialises

@@ -49,6 +49,12 @@ def _rule_weights(rule: Rule, base: Tensor, delta: Tensor, omega: Scalar) -> tup
     return formulas.RULES[rule.name](moments, max(base.shape[1], 1), omega, rule.first, rule.second)
 
 
+def _plus(total: Tensor, weights: tuple[float, ...], terms: tuple[Tensor | None, ...]) -> Tensor:
+    for weight, term in zip(weights, terms, strict=True):
+        total = total if term is None else add_scaled(total, weight, term.float())
+    return total
+
+
 def stats(o: Operands) -> Tensor:
     remaining, dt, scale = _times(o)
     return _stats(o.x, _velocity(o, o.cond, scale), _delta(o, scale), remaining, dt)
@@ -75,14 +81,15 @@ def step(o: Operands) -> tuple[Tensor, Tensor | None]:
         assert o.x is not None
         result = add_scaled(o.x.float(), dt, guided)  # Eq. 4
     else:
-        mix, history, keep = o.memory
-        result = scaled(mix.velocity, guided)
-        for weight, term in zip((mix.state, *mix.history), (o.x, *history), strict=True):
-            result = result if term is None else add_scaled(result, weight, term.float())
+        mix, history, keep, forecast = o.memory
+        result = _plus(scaled(mix.velocity, guided), (mix.state, *mix.history), (o.x, *history))
+        if forecast and o.x is not None:
+            miss = _plus(-guided, forecast, (o.x, *history))
+            geometry = torch.stack([dot(miss, miss), dot(o.x.float(), o.x.float())], dim=1).detach()
         if keep is not None:
             keep.copy_(guided)
     result = result.to((o.cond if o.x is None else o.x).dtype) if o.out is None else o.out.copy_(result)
-    return result, geometry if o.with_stats else None
+    return result, geometry if o.with_stats or (o.memory and o.memory.forecast) else None
 
 
 def backward(o: Operands, gradients: Gradients) -> None:
