@@ -18,6 +18,10 @@ RESULTS = ROOT / "benchmarks/results"
 PAGES = ROOT / "docs/results"
 
 
+def table(header, rows):
+    return [f"| {' | '.join(map(str, line))} |" for line in (header, ["---"] * len(header), *rows)]
+
+
 def read_run(path):
     run = json.loads(Path(path).read_text())
     rows = [

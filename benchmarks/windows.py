@@ -43,7 +43,7 @@ def judge(testbed, omega, times, patch=None):
 
 
 def left_in_place():
-    return mock.patch("fastguide.sampling.weights.kept_inside", lambda omega, start: omega)
+    return mock.patch("fastguide.sampling.guidance.kept_inside", lambda omega, start: omega)
 
 
 def following_the_shift(shift):

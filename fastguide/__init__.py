@@ -14,8 +14,9 @@ _HOMES = {
     "sampling.stepper": ("Stepper",),
     "sampling.step": ("Step",),
     "plans.plan": ("Plan", "load_plan"),
-    "pipelines.guide": ("guide",),
-    "pipelines.guider": ("Guider",),
+    "hosts.diffusers.guide": ("guide", "enable", "disable"),
+    "hosts.samplers": ("guide_sampler",),
+    "hosts.diffusers.guider": ("Guider",),
     "training.loop": ("train", "TrainingDiverged"),
     "workflows.train_pipeline": ("train_pipeline",),
 }
@@ -23,8 +24,9 @@ _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names
 __all__ = [name for name in _MODULE_OF if name not in ("Guider", "train_pipeline")]  # which import diffusers
 
 if TYPE_CHECKING:
-    from fastguide.pipelines.guide import guide
-    from fastguide.pipelines.guider import Guider
+    from fastguide.hosts.diffusers.guide import disable, enable, guide
+    from fastguide.hosts.diffusers.guider import Guider
+    from fastguide.hosts.samplers import guide_sampler
     from fastguide.plans.plan import Plan, load_plan
     from fastguide.sampling.euler import sample
     from fastguide.sampling.step import Step

@@ -1,4 +1,8 @@
+import importlib
+import importlib.util
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -30,3 +34,16 @@ def backend(request):
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("these tests put their tensors on the GPU")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def k_sampling():
+    """k-diffusion's samplers, without the package's own __init__, which imports its whole training stack."""
+    if (spec := importlib.util.find_spec("k_diffusion")) is None:
+        pytest.skip("needs pip install --no-deps k-diffusion, which make test does")
+    unused = dict.fromkeys(["torchdiffeq", "k_diffusion.utils"], mock.Mock())
+    unused["k_diffusion.utils"].append_dims = lambda value, ndim: value.reshape(-1, *[1] * (ndim - 1))
+    for name in ("scipy.integrate", "torchsde"):  # which must outlive the patch
+        importlib.import_module(name)
+    with mock.patch.dict(sys.modules, unused | {"k_diffusion": importlib.util.module_from_spec(spec)}):
+        return importlib.import_module("k_diffusion.sampling")

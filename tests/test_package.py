@@ -1,5 +1,7 @@
 """The package as a whole: the direction of its imports, and what it needs at import."""
 
+import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -11,7 +13,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_imports_point_one_way():
-    order = "cli demo workflows evaluation pretrained data pipelines training sampling plans step schedules runtime"
+    order = (
+        "cli demo workflows evaluation pretrained data families hosts training sampling plans step schedules runtime"
+    )
     order = order.split()
     for path in (ROOT / "fastguide").rglob("*.py"):
         if (own := path.relative_to(ROOT).with_suffix("").parts[1]).startswith("__"):
@@ -19,6 +23,21 @@ def test_imports_point_one_way():
         for imported in re.findall(r"from fastguide(?:\.| import )(\w+)", path.read_text("utf-8")):
             assert order.index(imported) >= order.index(own), f"{path} imports {imported}"
     assert not any(re.search(r"(from|import) fastguide\b", p.read_text("utf-8")) for p in ROOT.glob("kernels/**/*.py"))
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions, and those for type checkers, count too."""
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("fastguide/*/**/*.py")
+    }
+    graph = {}
+    for name, path in modules.items():
+        imports = [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)]
+        named = {
+            full for node in imports for alias in node.names for full in (node.module, f"{node.module}.{alias.name}")
+        }
+        graph[name] = named & modules.keys()
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_a_step_needs_neither_triton_nor_numba_nor_any_optional_package():

@@ -1,10 +1,6 @@
 """The Stepper against the samplers of k-diffusion and diffusers, and against closed forms."""
 
-import importlib
-import importlib.util
-import sys
 from dataclasses import dataclass
-from unittest import mock
 
 import pytest
 import torch
@@ -45,18 +41,6 @@ def run(stepper, model, x, time="sigma"):
 def plainly_guided(model, x, sigma, s):
     cond, uncond = model(x, sigma, COND), model(x, sigma, 0 * COND)
     return uncond + (1 + INTERVAL.weight(s)) * (cond - uncond)
-
-
-@pytest.fixture(scope="module")
-def k_sampling():
-    """k-diffusion's samplers, without the package's own __init__, which imports its whole training stack."""
-    if (spec := importlib.util.find_spec("k_diffusion")) is None:
-        pytest.skip("needs pip install --no-deps k-diffusion, which make test does")
-    unused = dict.fromkeys(["torchdiffeq", "torchsde", "k_diffusion.utils"], mock.Mock())
-    unused["k_diffusion.utils"].append_dims = lambda value, ndim: value.reshape(-1, *[1] * (ndim - 1))
-    importlib.import_module("scipy.integrate")  # which must outlive the patch
-    with mock.patch.dict(sys.modules, unused | {"k_diffusion": importlib.util.module_from_spec(spec)}):
-        return importlib.import_module("k_diffusion.sampling")
 
 
 def k_model(x, sigma):
@@ -124,6 +108,16 @@ def test_a_step_is_an_euler_step_along_its_combination(rule, prediction):
     guided = step.combine(x, cond, uncond)
     slope = guided if prediction == "velocity" else (x - guided) / 0.8
     torch.testing.assert_close(step(x, cond, uncond), x - 0.3 * slope)
+
+
+@pytest.mark.parametrize("prediction", ["velocity", "denoised"])
+@pytest.mark.parametrize("sigmas", [[0.8, 0.5], [4.0, 3.7]])
+def test_an_adjusted_step_moves_along_the_adjusted_prediction(sigmas, prediction):
+    (step,) = fg.Stepper(omega=3.0, sigmas=sigmas, prediction=prediction)
+    x, cond, uncond = torch.randn(3, 4, 32)
+    adjusted = 0.5 * (4 * cond - 3 * uncond) + 0.1 * cond
+    slope = adjusted if prediction == "velocity" else (x - adjusted) / sigmas[0]
+    torch.testing.assert_close(step.adjusted(x, cond, uncond, lambda g, c: 0.5 * g + 0.1 * c), x - 0.3 * slope)
 
 
 def test_a_schedule_of_the_users_own():

@@ -15,7 +15,7 @@ def _guided(backbone, call, x, sigma, labels):
     return cond + call.omega * (cond - uncond)
 
 
-def _lagrange(known, at):
+def lagrange(known, at):
     return [math.prod((at - b) / (a - b) for b in known if b != a) for a in known]
 
 
@@ -28,7 +28,7 @@ def extrapolating(backbone, call, x, labels, sigmas, order, runs=None):
         if runs is None or index in runs:
             known = [sigma, *known][: order + 1]
             outputs = [_guided(backbone, call, x, sigma, labels), *outputs][: order + 1]
-        weights = _lagrange(known, (sigma + following) / 2 if runs is None else sigma)
+        weights = lagrange(known, (sigma + following) / 2 if runs is None else sigma)
         x = x + (following - sigma) * sum(weight * output for weight, output in zip(weights, outputs, strict=True))
     return x
 

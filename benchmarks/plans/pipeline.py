@@ -15,7 +15,7 @@ from diffusers import hooks
 import fastguide as fg
 from benchmarks.measure import synchronize
 from benchmarks.plans.backbones import NEGATIVE
-from fastguide.pipelines.families import pack, unpack
+from fastguide.families import pack, unpack
 
 
 def fresh_pipeline(backbone):

@@ -12,10 +12,6 @@ RESULTS = report.RESULTS / "plans.json"
 LEEWAY = 1.1
 
 
-def _table(header, rows):
-    return [f"| {' | '.join(map(str, line))} |" for line in (header, ["---"] * len(header), *rows)]
-
-
 def _best(rows, method, share):
     return max(
         (row["psnr"] for row in rows if row["method"] == method and row["share"] <= LEEWAY * share), default=None
@@ -29,7 +25,7 @@ def _fidelity(rows):
         others = [_best(rows, method, row["share"]) for method in methods[1:]]
         lead = row["psnr"] - max(filter(None, others))
         lines.append([f"1/{speed}", f"**{row['psnr']}**", *(value or "" for value in others), f"{lead:+.1f}"])
-    return _table(["passes", *methods, "lead"], lines)
+    return report.table(["passes", *methods, "lead"], lines)
 
 
 def _plot(fidelity):
@@ -72,15 +68,15 @@ def publish():
         cell = "**{psnr}** at {share:.0%} ({fewer steps}, {own plan})".format_map
         cells = {name: {row["call"]: cell(row) for row in rows} for name, rows in calls.items()}
         names = dict.fromkeys(call for column in cells.values() for call in column)
-        lines += _table(
+        lines += report.table(
             ["call", *cells], [[call, *(column.get(call, "") for column in cells.values())] for call in names]
         )
     for name, rows in results.get("timing", {}).items():
         fits, walls = ([row for row in rows if key in row] for key in ("fit seconds", "time"))
         lines += ["\n## Time\n", f"The {name}'s pipeline from embeddings to latents, as a share of the stock call's.\n"]
-        lines += _table(["batch", "speed", "passes", "wall time"], [row.values() for row in walls])
+        lines += report.table(["batch", "speed", "passes", "wall time"], [row.values() for row in walls])
         lines += [
             "\nThe first call on a new grid also fits the plan to it.\n",
-            *_table(list(fits[0]), [r.values() for r in fits]),
+            *report.table(list(fits[0]), [r.values() for r in fits]),
         ]
     (report.PAGES / "plans.md").write_text("\n".join(lines) + "\n")

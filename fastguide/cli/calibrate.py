@@ -26,7 +26,7 @@ def calibrate(model: str, prompt_file: Path | None, notation: str | None, out: P
     """A plan that gives the pictures of the diffusers pipeline MODEL for a fraction of its model passes."""
     require("data", "pipelines")
     from fastguide.data.prompts import read_prompts
-    from fastguide.pipelines.families import FAMILIES, call_default
+    from fastguide.families import FAMILIES, call_default
     from fastguide.runtime import processes
     from fastguide.runtime.locks import lock_folder
     from fastguide.runtime.outputs import refuse_foreign

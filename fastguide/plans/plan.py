@@ -4,24 +4,17 @@ import copy
 import json
 import math
 import tempfile
-import threading
-import warnings
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 from fastguide.plans import storage
-from fastguide.plans.course import Course
+from fastguide.plans.calibration import Calibration
 from fastguide.plans.recording import Recording
-from fastguide.plans.route import Route, find_route
 from fastguide.runtime import hub
 from fastguide.runtime.files import StrPath
 
-MAX_RECORDINGS = 64
-KEPT_ROUTES = 256
-PROBED_SAMPLES = 16  # after so many of one course, calibration stops running samples a second time
 CARD = """\
 ---
 library_name: fastguide
@@ -45,20 +38,16 @@ with fg.guide(pipe, plan=fg.load_plan("{source}").at_speed(3)):
 %s
 ```
 """
-_lock = threading.Lock()
 
 
-@dataclass
-class _Knowledge:
-    """What the speeds of one plan share."""
-
-    backbone: dict[str, Any] | None = None
-    recordings: dict[Hashable, Recording] = field(default_factory=dict)
-    routes: dict[Hashable, Route] = field(default_factory=dict)
+def checked_speed(speed: float) -> float:
+    if isinstance(speed, bool) or not isinstance(speed, Real) or not 1 <= float(speed) < math.inf:
+        raise ValueError(f"a plan's speed must be a finite number of at least 1, got {speed!r}")
+    return float(speed)
 
 
 class Plan:
-    """Which steps run the model at all, learned from a few ordinary calls.
+    """Which steps run the model at all, learned from one ordinary call or more.
 
         plan = fg.Plan()
         with fg.guide(pipe, calibrate=plan):
@@ -69,9 +58,9 @@ class Plan:
     `fg.sample` and `fg.Stepper` take `calibrate=` and `plan=` too. A plan's own speed is 2.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, calibration: Calibration | None = None) -> None:
         self.speed = 2.0
-        self._known = _Knowledge()
+        self.calibration = calibration or Calibration()  # which the speeds of one plan share
 
     def __repr__(self) -> str:
         steps = sorted({len(recording.course.times) for recording in self.recordings})
@@ -81,7 +70,7 @@ class Plan:
 
     @property
     def recordings(self) -> list[Recording]:
-        return list(self._known.recordings.values())
+        return list(self.calibration.recordings)
 
     @property
     def samples(self) -> int:
@@ -91,18 +80,16 @@ class Plan:
     @property
     def backbone(self) -> dict[str, Any] | None:
         """The class and architecture of the model, if it was calibrated in a pipeline."""
-        return self._known.backbone
+        return self.calibration.backbone
 
     def content(self) -> Hashable:
         """All that decides its pictures."""
-        return self.speed, *((r.course.key(), r.gram.tobytes(), r.responses.tobytes()) for r in self.recordings)
+        return self.speed, *((r.course.key, r.gram.tobytes(), r.responses.tobytes()) for r in self.recordings)
 
     def at_speed(self, speed: float) -> Self:
         """The same plan, for at most `1 / speed` of a stock call's model passes: `plan.at_speed(3)`."""
-        if isinstance(speed, bool) or not isinstance(speed, Real) or not 1 <= float(speed) < math.inf:
-            raise ValueError(f"a plan's speed must be a finite number of at least 1, got {speed!r}")
         faster = copy.copy(self)
-        faster.speed = float(speed)
+        faster.speed = checked_speed(speed)
         return faster
 
     def merge(self, other: "Plan") -> None:
@@ -110,51 +97,12 @@ class Plan:
         if None not in (self.backbone, other.backbone) and self.backbone != other.backbone:
             raise ValueError("the two plans were calibrated on different backbones")
         for recording in other.recordings:
-            self.add(recording, other.backbone)
-
-    def wants_probe(self, course: Course) -> bool:
-        """Whether a call that is about to be recorded should also run with errors put in."""
-        known = self._known.recordings.get(course.key())
-        if known is None and len(self._known.recordings) >= MAX_RECORDINGS:
-            raise ValueError(f"this plan already holds {MAX_RECORDINGS} different kinds of call, and needs no more")
-        return len(course.times) > 2 and (known is None or known.probed < PROBED_SAMPLES)
-
-    def add(self, recording: Recording, backbone: dict[str, Any] | None = None) -> None:
-        known, key = self._known, recording.course.key()
-        with _lock:
-            known.recordings[key] = known.recordings[key] + recording if key in known.recordings else recording
-            known.backbone, known.routes = known.backbone or backbone, {}
+            if not self.calibration.add(recording, other.backbone):
+                raise ValueError(f"this plan is full, with {len(self.recordings)} kinds of call")
 
     def require_recordings(self) -> None:
-        if not self._known.recordings:
+        if not self.recordings:
             raise ValueError("this plan is empty: pass it as calibrate= to a few ordinary calls first")
-
-    def route(self, course: Course) -> Route:
-        """It is fitted the first time that a call has this course, and then kept."""
-        routes, key = self._known.routes, (course.key(), course.passes.tobytes(), self.speed)
-        if (route := routes.get(key)) is None:
-            route = find_route(self._usable(course), course, self.speed)
-            if route.share > 1 / self.speed + 1e-6:
-                warnings.warn(
-                    f"this call is too unlike those that the plan recorded, or too short, for a speed of {self.speed:g}"
-                    f", so it runs {route.share:.0%} of its model passes. Calibrating on such a call may speed it up",
-                    stacklevel=2,
-                )
-            if len(routes) >= KEPT_ROUTES:
-                routes.clear()
-            routes[key] = route
-        return route
-
-    def _usable(self, course: Course) -> list[Recording]:
-        self.require_recordings()
-        alike = [recording for recording in self.recordings if recording.course.output == course.output]
-        if not alike:
-            recorded = self.recordings[0].course.output
-            raise ValueError(f"the plan is for another backbone: it predicts {recorded}, and this one {course.output}")
-        if usable := [recording for recording in alike if recording.course.learned == course.learned]:
-            return usable
-        guidance = "this learned schedule, strength or guider" if course.learned else "a hand-set weight"
-        raise ValueError(f"the plan has recorded no call with {guidance}: calibrate it on one")
 
     def save(self, folder: StrPath) -> None:
         """Writes the plan into `folder`, which may also hold a schedule: `plan.save("runs/plan")`."""
@@ -182,22 +130,8 @@ def load_plan(source: StrPath) -> Plan:
         raise FileNotFoundError(f"{source} is not a plan's folder: it has no {storage.SETTINGS_FILE}")
     try:
         facts, recordings = storage.read(folder)
-        plan = Plan().at_speed(facts.get("speed", math.nan))
         if not isinstance(backbone := facts.get("backbone"), dict | None):
             raise ValueError("its backbone is not a description of a model")
+        return Plan(Calibration(recordings, backbone)).at_speed(facts.get("speed", math.nan))
     except ValueError as error:
         raise ValueError(f"cannot load the plan in {folder}: {error}") from error
-    for recording in recordings:
-        plan.add(recording, backbone)
-    return plan
-
-
-def check_plans(plan: object, calibrate: object) -> None:
-    """For the `plan=` and `calibrate=` of a call."""
-    for name, value in (("plan", plan), ("calibrate", calibrate)):
-        if value is not None and not isinstance(value, Plan):
-            raise TypeError(f"{name} must be an fg.Plan, as fg.load_plan(folder) gives, got {type(value).__name__}")
-    if isinstance(plan, Plan):
-        if calibrate is not None:
-            raise TypeError("calibration needs ordinary calls: pass calibrate or plan, not both")
-        plan.require_recordings()

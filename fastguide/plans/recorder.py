@@ -1,77 +1,130 @@
-"""Recording one ordinary call, and then a second run of it with small errors put in, to see what they grow to."""
+"""Recording one ordinary call, with the model's response to a small nudge of the state at every second step."""
+
+import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastguide.plans.course import Course
+from fastguide.plans.course import Array, Course, Unplannable
 from fastguide.plans.recording import Recording
+from fastguide.plans.sketch import Sketch
 from fastguide.step.linear import Prediction
 
-# Elements that are kept of each latent, over the whole batch. Inner products need no more, at any resolution.
-SKETCH = 1 << 16
-LEAST_FOR_A_SAMPLE = 256
-# The errors, as a share of the state's size: the first, which must stand well above bf16's rounding, and all the rest.
-FIRST_ERROR, LATER_ERRORS = 0.02, 0.1
-BLOCK = 1 << 13
+NUDGE = 0.02  # as a share of the state's size
+NEW_ERROR, NEW_ERROR_WITH_NOISE = 0.4, 2.0  # in a nudge, beside the one that is carried on
+ABOVE_ROUNDING = 20  # the least nudge, in units of the outputs' rounding
+PROBE_SHARE = 0.5  # of the call's own passes
+MOST_BANDED_STEPS = 100  # the bands of a longer call would take too much memory, so it has one
+
+
+class Sighting(NamedTuple):
+    """What the model made of a state: its conditional output and the guided one, both in the host's units."""
+
+    x: Tensor
+    cond: Tensor
+    guided: Tensor
 
 
 def _rms(latent: Tensor) -> Tensor:
-    return latent.reshape(len(latent), -1).square().mean(1).sqrt().view(-1, *[1] * (latent.ndim - 1))
+    norms = torch.linalg.vector_norm(latent.reshape(len(latent), -1), dim=1, dtype=torch.float32)
+    return norms.view(-1, *[1] * (latent.ndim - 1)) / latent[0].numel() ** 0.5
+
+
+def _unit(latent: Tensor) -> Tensor:
+    return latent.div_(_rms(latent).clamp(min=1e-20))
+
+
+def _output(x: Tensor, guided: Tensor, form: Prediction) -> Tensor:
+    return (form.output * guided.float()).add_(x, alpha=form.state)
+
+
+def _probed_steps(passes: Array, reserve: float) -> set[int]:
+    probed, allowance = set(), -reserve
+    for index, cost in enumerate(passes):
+        allowance += PROBE_SHARE * cost
+        if index and allowance >= cost:
+            probed.add(index)
+            allowance -= cost
+    return probed
 
 
 class Recorder:
-    """It waits for the device only in `finish`, which ends each of the two runs."""
+    """It waits for the device only in `finish`. `probed` holds the steps at which it wants a nudged state run too."""
 
-    def __init__(self, course: Course) -> None:
-        self.course = course
-        self.seen: dict[int, Tensor] = {}  # in this run, [3, B, K] for each step: the input, cond and delta
-        self.stock: Tensor | None = None  # [3, N, B, K], once the ordinary run is over
-        self.columns: Tensor | None = None
-        self.previous: Tensor | None = None
+    def __init__(self, course: Course, probes: bool, basis: Array | None, reserve: float = 0) -> None:
+        """`basis` is that of earlier recordings of the course. `reserve` passes a sample are left out of the probes."""
+        self.course, self.basis = course, basis
+        self.probed = _probed_steps(course.passes, reserve) if probes else set()
+        self.seen: dict[int, Tensor] = {}  # [3, B, C, K] for each step: the input, cond and delta
+        self.changes: dict[int, Tensor] = {}  # the same, from a step to its probe
+        self.state: Tensor | None = None  # of the step whose probe is running
+        self.output: Tensor | None = None  # of the step that was probed last, or of the first
+        self.carried: Tensor | None = None
+        self.sketch: Sketch | None = None
 
-    def _sketch(self, latent: Tensor) -> Tensor:
-        rows = latent.reshape(len(latent), -1)
-        if self.columns is None:
-            count, size = max(SKETCH // len(rows), LEAST_FOR_A_SAMPLE), rows.shape[1]
-            chosen = np.random.default_rng(0).choice(size, min(count, size), replace=False)
-            self.columns = torch.from_numpy(np.sort(chosen)).to(rows.device, non_blocking=rows.is_cuda)
-        return rows.index_select(1, self.columns).float()
+    def _sketch(self, index: int, sighting: Sighting, form: Prediction) -> Tensor:
+        banded = self.course.churn > 0 and len(self.course.times) <= MOST_BANDED_STEPS
+        self.sketch = self.sketch or Sketch(sighting.x, banded)
+        state, cond, guided = map(self.sketch.of, sighting)
+        weight = float(self.course.weights[index])
+        delta = (guided - cond) * (form.output / weight if weight else 0)  # which so includes what a rule does
+        output = form.state * state + form.output * (cond if weight else guided)
+        return torch.stack([state * float(self.course.scales[index]), output, delta])
 
     @torch.no_grad()
-    def observe(self, index: int, x: Tensor, cond: Tensor, guided: Tensor, form: Prediction, x_next: Tensor) -> Tensor:
-        """Returns `x_next`. In the second run it has an error like a jump's, which lies along the output's change."""
-        state, base, whole = map(self._sketch, (x, cond, guided))
-        weight = float(self.course.weights[index])
-        delta = (whole - base) * (form.output / weight if weight else 0)  # which so includes what a rule does
-        scaled = state * float(self.course.scales[index])
-        self.seen[index] = torch.stack([scaled, form.state * state + form.output * base, delta])
-        if self.stock is None and index > 0:
-            return x_next
-        # The second run may start after the first step, so that step's output is kept from the ordinary run too.
-        previous, self.previous = self.previous, form.state * x.float() + form.output * guided.float()
-        if previous is None or index == 0:
-            return x_next
-        change, size = self.previous - previous, FIRST_ERROR if index == 1 else LATER_ERRORS / len(self.course.times)
-        return (x_next + change * (size * _rms(x_next.float()) / _rms(change).clamp(min=1e-12))).to(x_next.dtype)
+    def observe(self, index: int, sighting: Sighting, form: Prediction) -> None:
+        self.seen[index] = self._sketch(index, sighting, form)
+        if index == 0 and self.probed:
+            self.output = _output(sighting.x, sighting.guided, form)
+
+    @torch.no_grad()
+    def nudged(self, index: int, x: Tensor, guided: Tensor, form: Prediction) -> Tensor:
+        """The state for the probe of a step that was observed with this state and output. Probes come in order.
+
+        A plan's error is partly new, along the output's latest change, and partly what the model has made of the
+        earlier errors, which lies where it amplifies most. The nudge is made in the same way.
+        """
+        previous, self.state, self.output = self.output, x, _output(x, guided, form)
+        assert previous is not None
+        direction = _unit(previous.neg_().add_(self.output))
+        if self.carried is not None:
+            direction = _unit(
+                _unit(self.carried).add_(direction, alpha=NEW_ERROR_WITH_NOISE if self.course.churn else NEW_ERROR)
+            )
+        size, self.carried = max(NUDGE, ABOVE_ROUNDING * self.course.rounding), None
+        return direction.mul_(size * _rms(x)).add_(x).to(x.dtype)
+
+    @torch.no_grad()
+    def observe_probe(self, index: int, sighting: Sighting, form: Prediction) -> None:
+        """Also carries the nudge on to the next probe, as the sampler would if the response stayed as it is."""
+        self.changes[index] = self._sketch(index, sighting, form) - self.seen[index]
+        assert self.state is not None and self.output is not None
+        here, there = self.course.solver[[index, min((k for k in self.probed if k > index), default=-1)]]
+        kept = there[0] / here[0] if here[0] else 0.0
+        response = _output(sighting.x, sighting.guided, form).sub_(self.output).mul_((there - kept * here)[1:].sum())
+        self.carried, self.state = response.add_(sighting.x.float() - self.state, alpha=kept).nan_to_num_(), None
 
     def finish(self) -> Recording:
-        """What this run adds to a plan."""
-        seen, self.seen, steps = self.seen, {}, len(self.course.times)
-        gram, responses = np.zeros((3 * steps, 3 * steps)), np.zeros((steps, 3, 3))
-        if self.stock is None:
-            if len(seen) < steps:
-                raise RuntimeError(f"calibration needs every step of a call, and got {len(seen)} of {steps}")
-            self.stock = torch.stack([seen[index] for index in range(steps)], dim=1).cpu()
-            if not self.stock.isfinite().all():
-                raise FloatingPointError("this call gave NaN or infinity, so the plan has not recorded it")
-            for block in self.stock.view(3 * steps, -1).split(BLOCK, dim=1):
-                gram += (block.double() @ block.double().T).numpy() / self.stock.shape[-1]
-            return Recording(self.course, self.stock.shape[2], gram, responses)
+        """What the call adds to a plan, even if it has ended early."""
+        steps, sketch = len(self.seen), self.sketch
+        assert sketch is not None
+        seen = torch.stack([self.seen[index] for index in range(steps)], dim=1).cpu().numpy()
+        if not np.isfinite(seen).all():
+            raise Unplannable("it gave NaN or infinity")
+        # The last step's input is nearly the picture.
+        basis = sketch.principal_channels(seen[0, -1]) if self.basis is None or not sketch.spectrum else self.basis
+        count, by_band = len(sketch.elements), functools.partial(sketch.by_band, basis)
 
-        for index in range(2, steps):  # the steps that an error has reached
-            change = (seen[index].cpu().double() - self.stock[:, index]).transpose(0, 1)
-            products = (change @ change.mT).numpy()  # [B, 3, 3]
-            sound = (products[:, 0, 0] > 0) & np.isfinite(products).all((1, 2))
-            responses[index] = (products[sound] / products[sound, :1, :1]).sum(0)
-        return Recording(self.course, 0, gram, responses)
+        gram, responses = np.zeros((count, 3 * steps, 3 * steps)), np.zeros((count, steps, 3, 3))
+        for sample in range(samples := seen.shape[2]):
+            gram += [part @ part.T for part in by_band(seen[:, :, sample].reshape(3 * steps, *seen.shape[3:]))]
+        for index, change in self.changes.items():
+            parts = by_band(change.transpose(0, 1).cpu().numpy())
+            products = np.stack([part @ part.swapaxes(1, 2) for part in parts])  # [F, B, 3, 3]
+            squares = products[:, :, 0, 0].sum(0)
+            sound = (squares > 0) & np.isfinite(products).all((0, 2, 3))
+            responses[:, index] = (products[:, sound] / squares[sound, None, None]).sum(1)
+        basis = basis if sketch.spectrum else np.eye(self.course.channels)
+        return Recording(self.course.until(steps), samples, gram, responses, samples * sketch.elements, basis)

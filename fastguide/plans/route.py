@@ -1,58 +1,77 @@
-"""A plan's answer for one call: the steps that run the model, and the jump that follows each."""
+"""A plan's answer for one course: the steps that run the model, and the weights of every step's answer."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fastguide.plans.course import Course
-from fastguide.plans.jumps import fit
-from fastguide.plans.recording import Forecast, Recording, forecast
+from fastguide.plans.course import Array, Course, Mask
+from fastguide.plans.expectation import Expectation, expect
+from fastguide.plans.fit import fit
+from fastguide.plans.recording import Recording
 from fastguide.plans.search import choose_steps
-from fastguide.step.linear import Mix
 
-# A call unlike the recorded ones gets more steps if its expected error is over both of these: a share of the result's
-# norm (about 26 dB), and a multiple of what the recorded calls would have at that speed.
-POOR, WORSE = 0.1, 2.0
-# Steps outside the recording all run. They may take this share of the budget before the call slows down.
-SLACK = 0.25
-
-
-class Jump(NamedTuple):
-    to: int  # the next step that runs the model, or N
-    mix: Mix
+# The real error over the fitted one, for the same misses, as measured on the small backbones of the benchmark.
+REAL_ERROR = 0.7
+KEPT_ROUTES = 32
 
 
 class Route(NamedTuple):
-    jumps: dict[int, Jump]  # by step
-    share: float  # of the stock call's model passes
-    error: float  # expected, over the norm of the stock result
+    """The steps from `first` on, which start with no history. The arrays are those of `Fit`."""
+
+    first: int
+    runs: Mask
+    weights: Array
+    forecasts: Array
+    misses: Array
+    drifts: Array
+    variances: Array
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.variances.sum())
 
 
-def _route(expected: Forecast, course: Course, speed: float) -> Route:
-    forced, passes = ~expected.covered, course.passes
-    outside = passes @ forced
-    budget = max(passes.sum() / speed, outside + (1 - SLACK) * (passes.sum() - outside) / speed)
-    forced[0] = True
-    runs = choose_steps(expected, passes, forced, budget + 1e-9) if budget < passes.sum() else np.ones_like(forced)
-    (weights,), (error,) = fit(expected, runs[None])
-    nodes = [*np.flatnonzero(runs).tolist(), len(runs)]
-    jumps = {
-        nodes[i]: Jump(nodes[i + 1], Mix(state, fresh, tuple(earlier[:i])))
-        for i, (state, fresh, *earlier) in enumerate(weights.tolist())
-    }
-    return Route(jumps, float(passes @ runs / passes.sum()), float(error))
+class Router:
+    """Finds routes for one course from some recordings, and keeps the latest."""
 
+    def __init__(self, recordings: Sequence[Recording], course: Course) -> None:
+        self.course, self.expected, self.basis = course, expect(recordings, course), recordings[0].basis
+        self.sizes = np.sqrt(np.einsum("pii->i", self.expected.gram)[::2]).clip(min=1e-30)  # of the stock states
+        # Forecasts miss by more on other pictures than on those that they were fitted to. Added noise is new in all.
+        self.unseen = 1 + (0.25 if course.churn else 1) / math.sqrt(sum(recording.samples for recording in recordings))
+        self.route = functools.lru_cache(KEPT_ROUTES)(self._route)
 
-def find_route(recordings: Sequence[Recording], course: Course, speed: float) -> Route:
-    """`recordings` are those of the course's kind of output and learned schedule."""
-    expected = forecast(recordings, course)
-    route = _route(expected, course, speed)
-    if route.error <= POOR or any(recording.course.key() == course.key() for recording in recordings):
+    def _within(self, expected: Expectation, first: int, forced: Mask, budget: float) -> Route:
+        passes = self.course.passes[first:]
+        runs = choose_steps(expected, passes, forced, budget + 1e-9) if budget < passes.sum() else np.ones_like(forced)
+        weights, _, forecasts, misses, drifts, variances = (part[0] for part in fit(expected, runs[None], checked=True))
+        real = self.unseen * REAL_ERROR
+        return Route(first, runs, weights, forecasts, self.unseen * misses, real * drifts, real**2 * variances)
+
+    def _route(self, first: int, budget: float, limit: float, bend: float) -> Route:
+        """The best for `budget` passes a sample, or for the fewest more that keep its error within `limit`.
+
+        `bend` is as in `Expectation.doubted`. Under a finite limit, every step outside the recordings runs.
+        """
+        expected, passes = self.expected.since(first), self.course.passes[first:]
+        expected = expected.doubted(bend) if bend else expected
+        forced = ~expected.covered & (limit < math.inf)
+        forced[0] = True
+        outside = passes @ forced
+        if outside > passes[0]:  # they may take a quarter of the budget before the call slows down
+            budget = max(budget, outside + 0.75 * budget * (1 - outside / passes.sum()))
+        route = self._within(expected, first, forced, budget)
+        if route.error <= limit:
+            return route
+        budgets = np.append(np.arange(passes @ route.runs, passes.sum(), passes.max())[1:], passes.sum())
+        low, high, route = 0, len(budgets) - 1, self._within(expected, first, forced, math.inf)
+        while low < high:
+            middle = low + (high - low) // 3  # few more steps are usually enough
+            if (tried := self._within(expected, first, forced, budgets[middle])).error <= limit:
+                high, route = middle, tried
+            else:
+                low = middle + 1
         return route
-    usual = max(recordings, key=lambda recording: recording.samples).course
-    limit = max(POOR, WORSE * _route(forecast(recordings, usual), usual, speed).error)
-    while not route.error <= limit and route.share < 1:
-        speed /= 1.25
-        route = _route(expected, course, speed)
-    return route

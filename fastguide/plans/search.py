@@ -1,17 +1,15 @@
-"""The choice of steps: a seeded local search on the error that `jumps.fit` expects."""
+"""The choice of steps: a seeded local search on the error that `fit` expects."""
 
 import itertools
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fastguide.plans.course import Array
-from fastguide.plans.jumps import fit
-from fastguide.plans.recording import Forecast
+from fastguide.plans.course import Array, Mask
+from fastguide.plans.expectation import Expectation
+from fastguide.plans.fit import fit
 
-Mask = NDArray[np.bool_]
-# The search ends after this many jumps have been fitted, and not after some time, so it gives one answer anywhere.
-WORK = 14_000
+# The search ends after this many answers have been fitted, and not after some time, so it gives one result anywhere.
+WORK = 30_000
 BROOD, PARENTS = 48, 3
 BENDS = (0.6, 0.8, 1.0, 1.3, 1.8)
 
@@ -30,11 +28,12 @@ def _spread(density: Array, passes: Array, forced: Mask, budget: float) -> Mask:
     return forced
 
 
-def _starts(forecast: Forecast, passes: Array, forced: Mask, budget: float) -> Mask:
+def _starts(expected: Expectation, passes: Array, forced: Mask, budget: float) -> Mask:
     """Spacings that lean to either end or to both, alone and crowded where the model is sensitive."""
     edges = np.linspace(0, 1, len(passes) + 1)
     densities = [np.diff(1 - (1 - edges**early) ** (1 / late)) for early, late in itertools.product(BENDS, repeat=2)]
-    sensitivity = forecast.across * np.linalg.norm(np.diff(forecast.states, axis=0), axis=1) + 1e-12
+    moves = np.linalg.norm(np.diff(expected.vectors[:, ::2], axis=1), axis=2)
+    sensitivity = np.linalg.norm(expected.across * moves, axis=0) + 1e-12
     densities += [density * np.sqrt(sensitivity) for density in densities[::2]]
     return np.stack([_spread(density, passes, forced, budget) for density in densities])
 
@@ -53,17 +52,19 @@ def _variants(parent: Mask, rng: np.random.Generator) -> Mask:
     return variants
 
 
-def choose_steps(forecast: Forecast, passes: Array, forced: Mask, budget: float) -> Mask:
+def choose_steps(expected: Expectation, passes: Array, forced: Mask, budget: float) -> Mask:
     """[N]: where to run the model, for at most `budget` passes a sample. `forced` steps run whatever they cost."""
     errors: dict[bytes, float] = {}
     rng, work = np.random.default_rng(0), 0
-    fresh = _starts(forecast, passes, forced, budget)
+    fresh = _starts(expected, passes, forced, budget)
     while True:
         unseen = list(dict.fromkeys(key for runs in fresh if (key := runs.tobytes()) not in errors))[:BROOD]
         if unseen:
             batch = np.stack([np.frombuffer(key, bool) for key in unseen])
-            errors.update(zip(unseen, np.nan_to_num(fit(forecast, batch).error, nan=np.inf), strict=True))
-            work += batch.sum() + 20 * batch.sum(1).max()  # a batch has a fixed cost of about twenty choices
+            errors.update(zip(unseen, np.nan_to_num(fit(expected, batch).error, nan=np.inf), strict=True))
+            work += (len(batch) * len(expected.gram) ** 0.5 + 20) * len(
+                passes
+            )  # a batch has a fixed cost of about twenty choices
         parents = [np.frombuffer(key, bool) for key in sorted(errors, key=errors.__getitem__)[:PARENTS]]
         if work > WORK or not unseen:
             return parents[0]

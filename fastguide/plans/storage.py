@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,22 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from fastguide.plans.course import Array, Course
+from fastguide.plans.bands import BANDS
+from fastguide.plans.course import MAX_STEPS, Array, Course
 from fastguide.plans.recording import Recording
 from fastguide.runtime.files import replacing
 from fastguide.runtime.settings_file import read_settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SETTINGS_FILE, ARRAYS_FILE = FILES = "plan.json", "plan.safetensors"
+MAX_SAMPLES = 1 << 53
+FACTS = ("output", "learned", "churn", "channels")  # of a course
 
 
-def _shapes(steps: int) -> dict[str, tuple[int, ...]]:
+def _shapes(steps: int, bands: int, channels: int) -> dict[str, tuple[int, ...]]:
     of_course = dict.fromkeys(("times", "weights", "passes", "scales"), (steps,)) | {"solver": (steps + 1, steps + 1)}
-    return of_course | {"gram": (3 * steps, 3 * steps), "responses": (steps, 3, 3)}
+    of_bands = {"gram": (bands, 3 * steps, 3 * steps), "responses": (bands, steps, 3, 3), "elements": (bands,)}
+    return of_course | of_bands | {"basis": (channels, channels)}
 
 
 def write(folder: Path, facts: dict[str, Any], recordings: Sequence[Recording]) -> None:
@@ -29,8 +34,8 @@ def write(folder: Path, facts: dict[str, Any], recordings: Sequence[Recording]) 
     listed = []
     for number, recording in enumerate(recordings):
         course, parts = recording.course, vars(recording) | vars(recording.course)
-        arrays |= {f"{number}.{name}": np.ascontiguousarray(parts[name]) for name in _shapes(len(course.times))}
-        listed.append({"steps": len(course.times), **{name: parts[name] for name in ("samples", "output", "learned")}})
+        arrays |= {f"{number}.{name}": np.ascontiguousarray(parts[name]) for name in _shapes(0, 0, 0)}
+        listed.append({"steps": len(course.times), **{name: parts[name] for name in ("samples", *FACTS)}})
     content = safetensors.numpy.save(arrays)
     settings = {"format_version": FORMAT_VERSION, **facts, "recordings": listed, "sha256": _digest(content)}
     with replacing(folder / SETTINGS_FILE) as settings_path, replacing(folder / ARRAYS_FILE) as arrays_path:
@@ -42,15 +47,33 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def _from_format_1(number: int, entry: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """It knew only deterministic samplers, which have one band."""
+    entry |= {"churn": 0.0, "channels": 0}
+    arrays |= {f"{number}.{name}": arrays[f"{number}.{name}"][None] for name in ("gram", "responses")}
+    arrays |= {f"{number}.elements": np.ones(1), f"{number}.basis": np.eye(0)}
+
+
+def _is_count(value: Any, least: int, most: int) -> bool:
+    return type(value) is int and least <= value <= most
+
+
 def _recording(number: int, entry: dict[str, Any], arrays: dict[str, Array]) -> Recording:
-    shapes = _shapes(entry["steps"])
-    parts = {name: arrays[f"{number}.{name}"].astype(np.float64) for name in shapes}
-    sound = all(part.shape == shapes[name] and np.isfinite(part).all() for name, part in parts.items())
-    if not (sound and entry["samples"] >= 1 and entry["steps"] >= 1):
+    parts = {name: arrays[f"{number}.{name}"].astype(np.float64) for name in _shapes(0, 0, 0)}
+    shapes = _shapes(entry["steps"], 1 if parts["elements"].size == 1 else BANDS, entry["channels"])
+    sound = (
+        all(part.shape == shapes[name] and np.isfinite(part).all() for name, part in parts.items())
+        and _is_count(entry["samples"], 1, MAX_SAMPLES)
+        and _is_count(entry["steps"], 1, MAX_STEPS)
+        and _is_count(entry["channels"], entry["churn"] > 0, MAX_SAMPLES)
+        and 0 <= entry["churn"] < math.inf
+        and isinstance(entry["output"], str)
+        and isinstance(entry["learned"], str)
+    )
+    if not sound:
         raise ValueError(f"its recording {number} is damaged")
-    gram, responses = parts.pop("gram"), parts.pop("responses")
-    course = Course(**parts, output=str(entry["output"]), learned=str(entry["learned"]))
-    return Recording(course, entry["samples"], gram, responses)
+    sums = [parts.pop(name) for name in ("gram", "responses", "elements", "basis")]
+    return Recording(Course(**parts, **{name: entry[name] for name in FACTS}), entry["samples"], *sums)
 
 
 def read(folder: Path) -> tuple[dict[str, Any], list[Recording]]:
@@ -63,6 +86,8 @@ def read(folder: Path) -> tuple[dict[str, Any], list[Recording]]:
         if not path.is_file() or _digest(content := path.read_bytes()) != digest:
             raise ValueError(f"{ARRAYS_FILE} is missing, truncated or from another plan")
         arrays = safetensors.numpy.load(content)
+        for number, entry in enumerate(listed if settings["format_version"] == 1 else ()):
+            _from_format_1(number, entry, arrays)
         return settings, [_recording(number, entry, arrays) for number, entry in enumerate(listed)]
     except (KeyError, TypeError, safetensors.SafetensorError) as error:
         raise ValueError(f"it is not a plan that fastguide wrote ({error!r})") from error

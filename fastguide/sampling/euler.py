@@ -9,8 +9,8 @@ from torch import Tensor
 from fastguide.plans.plan import Plan
 from fastguide.sampling.flow import Adjust, Cond, Embed, Flow, Velocity, is_compiled
 from fastguide.sampling.grid import time_grid
+from fastguide.sampling.guidance import Guidance, Omega
 from fastguide.sampling.stepper import Stepper
-from fastguide.sampling.weights import Omega, resolve
 from fastguide.step.arguments import check_latent
 from fastguide.step.rules import GuidanceRule
 
@@ -69,6 +69,8 @@ class _Options(TypedDict, total=False):
     rule: GuidanceRule | None
     plan: Plan | None
     calibrate: Plan | None
+    speed: float | None
+    max_error: float | None
     backend: str
 
 
@@ -109,6 +111,8 @@ def sample(
     rule: GuidanceRule | None = None,
     plan: Plan | None = None,
     calibrate: Plan | None = None,
+    speed: float | None = None,
+    max_error: float | None = None,
     return_omega: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -126,18 +130,22 @@ def sample(
         adjust: `adjust(guided, v_cond)`, for a model that changes its guided velocity, as Qwen-Image does.
         rule, backend: As in `guided_euler_step`.
         plan, calibrate: A `Plan` to follow, which runs the model on fewer steps, or one to record this call in.
+        speed, max_error: As in `fg.guide`, beside `plan`. Beside `calibrate`, a call is recorded only if it must be.
         return_omega: Return `(samples, weights)`, with the weights that were used as [steps, B].
     """
     check_latent("noise", noise, noise)
     flow = Flow(velocity, negative, embed, adjust)
     flow.check(cond, len(noise))
-    omega = resolve(omega, noise, lambda: flow.embedding(cond))
+    if plan is calibrate is None and (speed is not None or max_error is not None):
+        raise TypeError("fg.sample keeps nothing between calls, so speed and max_error need plan= or calibrate= too")
     stepper = Stepper(
-        omega=omega,
+        omega=Guidance(omega).for_batch(noise, lambda: flow.embedding(cond)).omega,
         times=time_grid(steps, shift),
         rule=rule,
         plan=plan,
         calibrate=calibrate,
+        speed=speed,
+        max_error=max_error,
         record=return_omega,
         backend=backend,
     )

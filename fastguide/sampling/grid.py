@@ -4,23 +4,22 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
 Span = tuple[float, float]  # a step's s and t
-Kind = Literal["times", "flow", "exploding"]  # what the grid was given as: times, or sigmas of either sort
 Time = TypeVar("Time", float, Tensor)
 Numbers = Iterable[float] | Tensor
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The N + 1 ends of N steps. With `kind` "times" a velocity points toward the data, and otherwise away from it."""
+    """The N + 1 ends of N steps. If `exploding`, the state is `data + sigma * noise`, and otherwise a flow's."""
 
     times: list[float]
     sigmas: list[float]
-    kind: Kind
+    exploding: bool
 
     def forward_spans(self) -> list[Span]:
         """The spans that a learned schedule is asked about, which must go forward.
@@ -45,13 +44,15 @@ def _checked(name: str, values: Numbers, limit: float) -> list[float]:
 def make_grid(times: Numbers | None, sigmas: Numbers | None, exploding: bool | None = None) -> Grid:
     if times is not None and sigmas is None:
         ends = _checked("times", times, 1)
-        return Grid(ends, [1 - s for s in ends], "times")
+        return Grid(ends, [1 - s for s in ends], False)
     if sigmas is None or times is not None:
         raise TypeError("pass exactly one of times (0 is noise) and sigmas (0 is data)")
     ends = _checked("sigmas", sigmas, 1 if exploding is False else math.inf)
-    if exploding or max(ends) > 1:
-        return Grid([1 / (1 + sigma) for sigma in ends], ends, "exploding")
-    return Grid([1 - sigma for sigma in ends], ends, "flow")
+    return grid_from_sigmas(ends, bool(exploding) or max(ends) > 1)
+
+
+def grid_from_sigmas(sigmas: list[float], exploding: bool) -> Grid:
+    return Grid([1 / (1 + sigma) if exploding else max(1 - sigma, 0.0) for sigma in sigmas], sigmas, exploding)
 
 
 def shifted(time: Time, shift: float) -> Time:

@@ -1,20 +1,18 @@
-"""One step of a `Stepper`."""
+"""One step of a trajectory: its times and its weight, and the arithmetic on the model's outputs there."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from fastguide.sampling.grid import Kind, Span
-from fastguide.sampling.weights import StepWeight, per_sample
+from fastguide.sampling.coefficients import Coefficients, Predicts, coefficients
+from fastguide.sampling.grid import Grid, Span
+from fastguide.sampling.guidance import Guidance, StepWeight, per_sample
 from fastguide.sampling.windows import Slid
 from fastguide.schedules import BoundSchedule
-from fastguide.step.calls import combine, geometric_stats, guided_euler_step
-
-if TYPE_CHECKING:
-    from fastguide.sampling.stepper import Stepper
+from fastguide.step.calls import combine
+from fastguide.step.linear import Mix, linear_stats, linear_step
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +23,6 @@ class Step:
     have any finite `uncond`.
     """
 
-    stepper: "Stepper"
     index: int
     s: float
     t: float
@@ -34,83 +31,97 @@ class Step:
     omega: StepWeight
     rows: Tensor | None
     seen: Span  # the span that a learned schedule is asked about
-    kind: Kind
+    coefficients: Coefficients
+    guidance: Guidance
+    log: dict[int, Tensor] | None = None  # receives the step's [B] weights
 
     @property
     def guided(self) -> bool:
         """Whether the step needs the unconditional pass."""
         return not isinstance(self.omega, float) or self.omega != 0
 
+    def passes(self, batch: int) -> int:
+        """How many samples of a batch the model must run, over both passes."""
+        return batch + self.guided * (batch if self.rows is None else len(self.rows))
+
     def __call__(self, x: Tensor, cond: Tensor, uncond: Tensor | None = None) -> Tensor:
         """The state after a guided Euler step, in one pass over the [B, ...] latents."""
-        return guided_euler_step(x, cond, uncond if self.guided else None, **self._options(x, cond, uncond))
+        return self._euler(x, cond, uncond)[0]
 
     def adjusted(self, x: Tensor, cond: Tensor, uncond: Tensor, adjust: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """The next state, for a model that changes its guided velocity with `adjust(guided, cond)`."""
+        """The next state, for a model that changes its guided prediction with `adjust(guided, cond)`."""
         return self.along(x, adjust(self.combine(x, cond, uncond), cond))
 
-    def along(self, x: Tensor, velocity: Tensor) -> Tensor:
-        return torch.add(x, velocity, alpha=self.t - self.s if self.kind == "times" else self.sigma_next - self.sigma)
+    def along(self, x: Tensor, guided: Tensor) -> Tensor:
+        """The state after an Euler step on a prediction that is guided already."""
+        return self._linear(x, guided, None, 0.0, Mix(1.0, self.coefficients.length))[0]
 
     def with_stats(self, x: Tensor, cond: Tensor, uncond: Tensor) -> tuple[Tensor, Tensor]:
         """The next state, and the `stats` of this one."""
-        if not self._as_seen:
-            return self(x, cond, uncond), self.stats(x, cond, uncond)
-        return guided_euler_step(x, cond, uncond, return_stats=True, **self._options(x, cond, uncond))
+        result, stats = self._euler(x, cond, uncond, with_stats=self._as_seen)
+        return result, self.stats(x, cond, uncond) if stats is None else stats
 
     def combine(self, x: Tensor, cond: Tensor, uncond: Tensor | None = None) -> Tensor:
         """The guided prediction alone, of the kind that the model makes, for a solver of your own."""
-        weight, rule, backend = self.weight(x, cond, uncond), self.stepper.rule, self.stepper.backend
+        return self.at(self.weight(x, cond, uncond), x, cond, uncond)
+
+    def at(self, weight: Tensor | float, x: Tensor, cond: Tensor, uncond: Tensor | None) -> Tensor:
+        """`combine`, for a `weight` that is known."""
+        rule, (state, output) = self.guidance.rule, self.coefficients.slope
         if uncond is None or not self.guided:
             return cond
-        if rule is not None and self.stepper.prediction == "denoised" and self.sigma:  # rules act on velocities
-            v_cond, v_uncond = ((x - denoised) / self.sigma for denoised in (cond, uncond))
-            return x.add(combine(v_cond, v_uncond, omega=weight, rule=rule, backend=backend), alpha=-self.sigma)
-        return combine(cond, uncond, omega=weight, rule=rule, backend=backend)
+        if rule is not None and state:  # rules act on slopes
+            return self._linear(x, cond, uncond, weight, Mix(-state / output, 1 / output))[0]
+        return combine(cond, uncond, omega=weight, rule=rule, backend=self.guidance.backend)
 
     def weight(self, x: Tensor, cond: Tensor, uncond: Tensor | None = None) -> Tensor | float:
         """The step's weight: a number, or [B] of them."""
-        weight, uncond = self.omega, self._needed(cond, uncond)
+        weight, uncond = self.omega, self._needed(uncond)
         if isinstance(weight, BoundSchedule):
-            state = x * self.s if self.kind == "exploding" else x
-            weight = weight.weight(state, self.stats(x, cond, uncond))
-        if self.stepper.record:
-            self.stepper.weights[self.index] = per_sample(weight, x)
+            assert uncond is not None
+            scale = self.coefficients.to_flow
+            weight = weight.weight(x if scale == 1 else x * scale, self.stats(x, cond, uncond))
+        if self.log is not None:
+            self.log[self.index] = per_sample(weight, x)
         return weight
 
     def stats(self, x: Tensor, cond: Tensor, uncond: Tensor) -> Tensor:
         """The [B, 5] `geometric_stats` that a learned schedule sees."""
-        (s, t), kind, backend = self.seen, self.kind, self.stepper.backend
-        if self.stepper.prediction == "denoised":
-            scale = self.s if kind == "exploding" else 1
-            cond, uncond = ((denoised.float() - scale * x) / (1 - self.s) for denoised in (cond, uncond))
-        elif kind == "exploding":
-            cond, uncond = (x - noise.float() / self.s for noise in (cond, uncond))
-        elif kind == "flow":
-            return geometric_stats(x, cond, uncond, sigma=1 - s, sigma_next=1 - t, backend=backend)
-        return geometric_stats(x, cond, uncond, s=s, t=t, backend=backend)
+        return linear_stats(x, cond, uncond, *self.seen, self.coefficients.velocity, self.guidance.backend)
 
     @property
     def _as_seen(self) -> bool:
-        """Whether the step's own times and outputs are those that its statistics are made of."""
+        """Whether the step's own times and slope are those that its statistics are made of."""
         own_times = self.seen == (self.s, self.t) and not isinstance(self.omega, Slid)
-        return own_times and self.kind != "exploding" and self.stepper.prediction == "velocity"
+        return own_times and self.coefficients.slope == self.coefficients.velocity
 
-    def _needed(self, cond: Tensor, uncond: Tensor | None) -> Tensor:
-        if not self.guided:
-            return cond
-        if uncond is None:
+    def _needed(self, uncond: Tensor | None) -> Tensor | None:
+        if self.guided and uncond is None:
             raise ValueError(f"step {self.index} is guided, so it needs uncond: run that pass whenever step.guided")
-        return uncond
+        return uncond if self.guided else None
 
-    def guidance(self, x: Tensor, cond: Tensor, uncond: Tensor | None) -> dict[str, Any]:
-        """The weight, rule and back end for a fused step. A learned weight is left to the kernel where it can be."""
-        stepper, uncond = self.stepper, self._needed(cond, uncond)
-        omega = self.omega if self._as_seen and not stepper.record else self.weight(x, cond, uncond)
-        return {"omega": omega, "rule": stepper.rule, "backend": stepper.backend}
+    def _euler(self, x: Tensor, cond: Tensor, uncond: Tensor | None, **options: Any) -> tuple[Tensor, Tensor | None]:
+        """A learned weight is left to the kernel where it can be."""
+        omega = self.omega if self.log is None and self._as_seen else self.weight(x, cond, uncond)
+        length = self.coefficients.length
+        mix = None if length == self.t - self.s else Mix(1.0, length)
+        return self._linear(x, cond, self._needed(uncond), omega, mix, **options)
 
-    def _options(self, x: Tensor, cond: Tensor, uncond: Tensor | None) -> dict[str, Any]:
-        options = self.guidance(x, cond, uncond) | {"prediction": self.stepper.prediction}
-        if self.kind == "times":
-            return options | {"s": self.s, "t": self.t}
-        return options | {"sigma": self.sigma, "sigma_next": self.sigma_next}
+    def _linear(
+        self, x: Tensor, cond: Tensor, uncond: Tensor | None, omega: StepWeight, mix: Mix | None, **options: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        options |= {"prediction": self.coefficients.slope, "rule": self.guidance.rule, "backend": self.guidance.backend}
+        return linear_step(x, cond, uncond, omega=omega, s=self.s, t=self.t, mix=mix, **options)
+
+
+def make_steps(
+    guidance: Guidance, grid: Grid, predicts: Predicts, log: dict[int, Tensor] | None = None, start: float | None = None
+) -> list[Step]:
+    """One for each span of `grid`, which may be a part of a run that began at the time `start`."""
+    spans = grid.forward_spans()
+    weights = guidance.along(spans, min(grid.times) if start is None else start)
+    ends = [(*grid.times[i : i + 2], *grid.sigmas[i : i + 2]) for i in range(len(spans))]
+    return [
+        Step(i, *ends[i], *weights[i], span, coefficients(predicts, grid, i), guidance, log)  # type: ignore[call-arg]
+        for i, span in enumerate(spans)
+    ]

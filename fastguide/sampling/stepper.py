@@ -1,17 +1,21 @@
-"""The `Stepper`, which owns a trajectory. `fg.sample`, `fg.guide`, training and a user's own loop all drive one."""
+"""`fg.Stepper`: a trajectory for a loop of the user's, with the Euler steps taken by us."""
 
+import copy
 from collections.abc import Iterator
 from typing import Literal
 
 from torch import Tensor
 
-from fastguide.plans.plan import Plan, check_plans
+from fastguide.plans.plan import Plan
+from fastguide.plans.planner import Planner
+from fastguide.sampling.coefficients import Predicts
 from fastguide.sampling.grid import Numbers, make_grid
-from fastguide.sampling.piloted import calibrating_steps, jumping_steps
-from fastguide.sampling.pilots import course_of
+from fastguide.sampling.guidance import Guidance, Omega
+from fastguide.sampling.planned_steps import PlannedSteps
+from fastguide.sampling.report import Report
 from fastguide.sampling.step import Step
-from fastguide.sampling.weights import Omega, settle
-from fastguide.step.rules import GuidanceRule, check_rule
+from fastguide.sampling.trajectory import Trajectory
+from fastguide.step.rules import GuidanceRule
 
 
 class Stepper:
@@ -28,8 +32,10 @@ class Stepper:
         times: Or the paper's times, with noise at 0 and data at 1, for a model whose velocity points toward the data.
         rule, backend: As in `guided_euler_step`.
         plan: Yield only the steps that this plan runs, each of which jumps to the next.
-        calibrate: Record the trajectory in this plan. Until that has 16 samples, the steps then come a second time, to
-            measure how errors grow. The loop still ends on its ordinary result.
+        calibrate: Record the trajectory in this plan. For its first samples, half of the steps then come a second time,
+            to measure how errors grow. The loop still ends on its ordinary result.
+        speed, max_error: As in `fg.guide`. Without a plan, the first loop over this Stepper is learned from. `report`
+            has the estimated error of the latest loop, and the plan.
         prediction: "velocity", which also serves noise predictions on variance-exploding sigmas, or "denoised".
         variance_exploding: Whether the state is `data + sigma * noise`, which is the time `1 / (1 + sigma)`. By
             default it is taken to be so if any sigma exceeds 1.
@@ -45,33 +51,36 @@ class Stepper:
         rule: GuidanceRule | None = None,
         plan: Plan | None = None,
         calibrate: Plan | None = None,
+        speed: float | None = None,
+        max_error: float | None = None,
         prediction: Literal["velocity", "denoised"] = "velocity",
         variance_exploding: bool | None = None,
         record: bool = False,
         backend: str = "auto",
     ) -> None:
-        check_rule(rule)
-        check_plans(plan, calibrate)
-        self.plan, self.calibrate = plan, calibrate
         if prediction not in ("velocity", "denoised"):
             raise ValueError(f'prediction must be "velocity" or "denoised", got {prediction!r}')
-        self.grid = grid = make_grid(times, sigmas, variance_exploding)
-        self.rule, self.prediction, self.record, self.backend = rule, prediction, record, backend
+        grid = make_grid(times, sigmas, variance_exploding)
+        velocity: Predicts = "velocity" if sigmas is None else "epsilon" if grid.exploding else "flow"
+        self.report = Report(planner=Planner.of(plan, calibrate, speed, max_error))
         self.weights: dict[int, Tensor] = {}
-        self.steps: list[Step] = []
-        for i, (weight, rows, seen) in enumerate(settle(0.0 if omega is None else omega, grid)):
-            (s, t), (sigma, sigma_next) = grid.times[i : i + 2], grid.sigmas[i : i + 2]
-            self.steps.append(Step(self, i, s, t, sigma, sigma_next, weight, rows, seen, grid.kind))
+        self.trajectory = Trajectory(
+            Guidance(omega, rule, backend),
+            grid,
+            velocity if prediction == "velocity" else "denoised",
+            self.report,
+            self.weights if record else None,
+        )
 
     def __iter__(self) -> Iterator[Step]:
-        self.weights = {}
-        if self.plan is not None:
-            return jumping_steps(self.plan, self.steps)
-        return iter(self.steps) if self.calibrate is None else calibrating_steps(self.calibrate, self.steps)
+        self.weights.clear()
+        self.report.show(Report())
+        return iter(self._steps())
 
     def __len__(self) -> int:
-        if self.plan is not None:
-            return len(self.plan.route(course_of(self.steps)).jumps)
-        return len(self.steps) * (
-            1 + (self.calibrate is not None and self.calibrate.wants_probe(course_of(self.steps)))
-        )
+        """How many steps the next loop gets. A plan may add some, if its forecasts miss."""
+        return len(self._steps())
+
+    def _steps(self) -> PlannedSteps | list[Step]:
+        """Each loop has a trajectory of its own, so that asking for the length disturbs none."""
+        return self.trajectory.steps if self.report.planner is None else PlannedSteps(copy.copy(self.trajectory))

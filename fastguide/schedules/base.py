@@ -129,6 +129,7 @@ def load_schedule(folder_or_hub_id: StrPath) -> Schedule:
         raise FileNotFoundError(f"{folder_or_hub_id} is not a schedule's folder: it has no {SETTINGS_FILE}")
     try:
         settings = read_settings(path, FORMAT_VERSION)
+        del settings["format_version"]
         if (kind := settings.pop("kind", None)) not in Schedule.kinds:
             raise ValueError(f"its kind is {kind!r}, not one of {', '.join(Schedule.kinds)}")
         return Schedule.kinds[kind].restore(settings.pop("arguments", {}), folder, Provenance(**settings))

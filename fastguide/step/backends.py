@@ -54,7 +54,8 @@ def _with_tensors(o: Operands) -> Operands:
     return Operands(o.x, o.cond, o.uncond, omega, o.offset, start, end, *o[7:])
 
 
-def _extent(tensor: Tensor) -> int:
+def extent(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -68,7 +69,7 @@ def clobbers(out: Tensor, source: Tensor | None) -> bool:
     gap = out.data_ptr() - source.data_ptr()
     if gap == 0 and out.stride() == source.stride() and out.dtype == source.dtype:
         return False
-    return gap < _extent(source) if gap >= 0 else -gap < _extent(out)
+    return gap < extent(source) if gap >= 0 else -gap < extent(out)
 
 
 def stats(backend: str, o: Operands) -> Tensor:

@@ -14,7 +14,7 @@ from fastguide.step.tracing import is_traced
 from fastguide.step.weights import Weight, step_weight
 from fastguide_kernels.operands import MAX_HISTORY, Convention, Memory, Mix, Operands
 
-__all__ = ["MAX_HISTORY", "Mix", "Prediction", "linear_step"]
+__all__ = ["MAX_HISTORY", "Mix", "Prediction", "linear_stats", "linear_step"]
 
 
 class Prediction(NamedTuple):
@@ -22,6 +22,9 @@ class Prediction(NamedTuple):
 
     state: float = 0.0
     output: float = 1.0
+
+    def convention(self) -> Convention:
+        return Convention(0.0, 1.0, float(self.output), float(self.state / self.output))
 
 
 VELOCITY = Prediction()
@@ -68,11 +71,18 @@ def linear_step(
                 raise ValueError("keep shares memory with part of an input: it must be a whole input, or apart")
         mix = Mix(float(state), float(velocity), tuple(map(float, weights)))
         memory = Memory(mix, tuple(history), keep, tuple(map(float, forecast)))
-    gain = float(prediction.output)
-    convention, s, t = Convention(gain=gain, lean=float(prediction.state) / gain), float(s), float(t)
+    convention, s, t = prediction.convention(), float(s), float(t)
     weight, _ = step_weight(omega, None, x, s, t, convention)
     if uncond is None:
         check_unguided(weight, 0.0)
         rule = None
     operands = Operands(x, cond, uncond, weight, 0.0, s, t, convention, lowered(rule), with_stats, None, memory)
     return backends.step(choose(backend, x), operands)
+
+
+def linear_stats(
+    x: Tensor, cond: Tensor, uncond: Tensor, s: float, t: float, prediction: Prediction, backend: str
+) -> Tensor:
+    """`geometric_stats`, for outputs of any kind."""
+    check_latents(x, cond, uncond)
+    return backends.stats(choose(backend, x), Operands(x, cond, uncond, 0.0, 0.0, s, t, prediction.convention()))

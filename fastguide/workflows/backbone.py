@@ -8,8 +8,8 @@ import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch import Tensor, nn
 
-from fastguide.pipelines.batches import Prompt, embed
-from fastguide.pipelines.families import call_default, text_to_image_family
+from fastguide.families import call_default, text_to_image_family
+from fastguide.hosts.diffusers.model_call import Prompt, embed
 from fastguide.runtime.processes import default_device
 from fastguide.workflows.loading import load_pipeline
 from fastguide.workflows.options import BackboneOptions, ModelOptions

@@ -15,16 +15,16 @@ from tqdm.auto import tqdm
 
 from fastguide.evaluation.closeness import psnr
 from fastguide.evaluation.plots import plot_grid
-from fastguide.pipelines.guide import guide
+from fastguide.hosts.diffusers.guide import guide
 from fastguide.plans import storage
-from fastguide.plans.plan import PROBED_SAMPLES, Plan
+from fastguide.plans.plan import Plan
 from fastguide.runtime import processes
 from fastguide.runtime.files import write_atomically
 from fastguide.runtime.outputs import own_files
 from fastguide.schedules import Schedule
 from fastguide.workflows.calibration_prompts import PROMPTS
 
-SAMPLES, HELD_OUT = PROBED_SAMPLES, 4
+SAMPLES, HELD_OUT = 16, 4
 SPEEDS = (2, 3, 4)
 TABLE_FILE, SHEET_FILE = "trial.md", "trial.png"
 OUTPUT_FILES = (*storage.FILES, TABLE_FILE, SHEET_FILE)

@@ -21,7 +21,7 @@ from fastguide.evaluation.estimates import Estimate, Sums
 from fastguide.evaluation.metrics import Metric
 from fastguide.evaluation.parts import Parts
 from fastguide.evaluation.scoring import distances_only, estimates, number_images
-from fastguide.pipelines.identity import check_backbone
+from fastguide.hosts.diffusers.identity import check_backbone
 from fastguide.plans.plan import Plan
 from fastguide.runtime import processes
 from fastguide.runtime.fingerprints import fingerprint

@@ -11,13 +11,13 @@ import torch
 from tqdm.auto import tqdm
 
 from fastguide.evaluation.plots import plot_omega
-from fastguide.pipelines.families import FAMILIES, call_default
-from fastguide.pipelines.guide import guide
-from fastguide.pipelines.options import call_names
-from fastguide.pipelines.request import Report
+from fastguide.families import FAMILIES, call_default
+from fastguide.hosts.diffusers.guide import guide
+from fastguide.hosts.diffusers.options import call_names
 from fastguide.plans.plan import Plan
 from fastguide.runtime.files import prepare_folder, replacing
 from fastguide.runtime.outputs import in_the_way
+from fastguide.sampling.report import Report
 from fastguide.schedules import Schedule
 from fastguide.workflows.backbone import Backbone, backbone_of
 from fastguide.workflows.loading import load_pipeline

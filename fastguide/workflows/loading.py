@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline
 
-from fastguide.pipelines.families import FAMILIES, Family, text_to_image_family
+from fastguide.families import FAMILIES, Family, text_to_image_family
 from fastguide.runtime import hub
 from fastguide.runtime.extras import require
 from fastguide.workflows.options import ModelOptions

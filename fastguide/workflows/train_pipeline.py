@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastguide.data import DEFAULT_ENCODING
-from fastguide.pipelines.families import text_to_image_family
+from fastguide.families import text_to_image_family
 from fastguide.runtime import processes
 from fastguide.runtime.files import StrPath
 from fastguide.schedules import Schedule

@@ -13,7 +13,7 @@ from fastguide.data import DEFAULT_ENCODING
 from fastguide.data.samples import Source
 from fastguide.data.split import digest, split
 from fastguide.evaluation.verdict import Verdict, name_of
-from fastguide.pipelines.identity import describe
+from fastguide.hosts.diffusers.identity import describe
 from fastguide.pretrained.clip import Clip
 from fastguide.runtime import processes
 from fastguide.runtime.files import prepare_folder

@@ -1,6 +1,8 @@
 """fg.guide beside what users already run: servers, caches, compilers, offloading and callbacks."""
 
+import contextlib
 import copy
+import importlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,7 +56,7 @@ def test_requests_that_share_a_model_do_not_meet(name):
         assert all(map(torch.equal, pool.map(request, omegas), expected))
 
 
-def test_a_copy_made_inside_a_call_is_a_pipeline_of_its_own():
+def test_a_copy_that_outlives_its_block_is_a_pipeline_of_its_own():
     case, copies = zoo.case("Chroma"), []
     stock, expected = case(), guided(case, 1.0)
     guided(case, 9.0, callback_on_step_end=lambda pipe, *_: copies.append(copy.copy(pipe)) or {})
@@ -193,3 +195,46 @@ def test_a_callback_switches_guidance_off():
     cutoff = d.callbacks.SDCFGCutoffCallback(cutoff_step_ratio=None, cutoff_step_index=1)
     result = guided(case, zoo.by_step(case, WEIGHTS), callback_on_step_end=cutoff)
     assert_like_stock(result, lambda: zoo.stock_with(case, [0.0, 3.0, 0.0, 0.0]))
+
+
+@pytest.mark.parametrize("omega", [0.0, 3.0])
+def test_a_scale_that_is_the_models_input_is_left_alone(omega):
+    flux, seen = zoo.tiny.pipeline("flux"), []
+    model = type(flux.transformer).from_config(
+        dict(flux.transformer.config, _use_default_values=[], in_channels=32, out_channels=16)
+    )
+    parts = {name: part for name, part in flux.components.items() if name.startswith(("text", "token", "vae", "sched"))}
+    pipe = zoo.tiny.ready(d.FluxControlPipeline(**parts, transformer=model))
+    model.register_forward_pre_hook(lambda _, __, given: seen.append(float(given["guidance"][0])), with_kwargs=True)
+    options = {
+        "prompt": "a red cat",
+        "control_image": zoo.tiny.picture(0),
+        "height": 32,
+        "width": 32,
+        "max_sequence_length": 12,
+    }
+    with pytest.raises(TypeError, match="no unconditional pass") if omega else contextlib.nullcontext():
+        guided(zoo.Case(pipe, options), omega, guidance_scale=10.0)
+    assert set(seen) == {10.0}
+
+
+@pytest.mark.parametrize("prepared", [True, False])
+def test_omega_zero_reads_image_embeddings_as_they_were_prepared(prepared):
+    case = zoo.case("SD 1.5")
+    case.options.update({name: value[:1] for name, value in case.options.items() if torch.is_tensor(value)})
+    case.pipe.unet.register_forward_hook(
+        lambda _, __, given, output: (output[0] + given["added_cond_kwargs"]["image_embeds"][0][..., None],),
+        with_kwargs=True,
+    )
+    embeds = torch.randn(2, 1, 1)
+    result = guided(case, 0.0, ip_adapter_image_embeds=[embeds if prepared else embeds[1:]])
+    assert_like_stock(result, lambda: case(guidance_scale=1.0, ip_adapter_image_embeds=[embeds[1:]]))
+
+
+@pytest.mark.parametrize("weights", [WEIGHTS, [0.0] * 4], ids=["a schedule", "zero"])
+def test_attention_across_frames_gets_the_batch_that_it_assumes(weights):
+    module = "diffusers.pipelines.deprecated.text_to_video_synthesis.pipeline_text_to_video_zero"
+    case = zoo.case("SD 1.5")
+    case.pipe.unet.set_attn_processor(importlib.import_module(module).CrossFrameAttnProcessor(batch_size=2))
+    result = guided(case, zoo.by_step(case, weights) if any(weights) else 0.0)
+    assert_like_stock(result, lambda: zoo.stock_with(case, weights))

@@ -6,16 +6,17 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.pipelines.identity import denoisers
+from fastguide.hosts.diffusers.identity import denoisers
+from fastguide.hosts.diffusers.scheduler import SchedulerCall
 from tests.reference import random_dial
 from tests.rounding import assert_like_stock
 
 pytest.importorskip("diffusers")
-from tests.pipelines import zoo
+from tests.pipelines import oracle, zoo
 
 WEIGHTS = [0.0, 3.0, -0.5, 0.0]  # the first step skips before any has shown how the passes are laid out
 POOLED = {"Flux ControlNet": 8, "Flux Kontext": 8, "HiDream": 8, "HunyuanVideo": 8}
-FUSED = set(zoo.FLOWS) - {"Qwen-Image", "Qwen-Image-Edit", "Lumina 2", "Sana", "Wan 2.1", "Wan 2.2", "Wan VACE"}
+FUSED = set(zoo.FLOWS) - {"Sana", "Wan 2.1", "Wan 2.2", "Wan VACE"}
 
 
 @pytest.mark.filterwarnings("error:fg.guide")
@@ -26,7 +27,7 @@ def test_a_schedule_equals_stock_and_skips_passes(name, monkeypatch):
     controlled = zoo.count_samples(case.pipe.controlnet) if "ControlNet" in name else None
     with monkeypatch.context() as patch, fg.guide(case.pipe, omega=schedule) as report:
         if name in FUSED:
-            patch.setattr(type(case.pipe.scheduler), "step", lambda *_, **__: pytest.fail("the stock step ran"))
+            patch.setattr(SchedulerCall, "run", lambda _: pytest.fail("the stock step ran"))
         result = case()
     assert sum(seen) == report.rows == 6 * len(result)
     assert controlled is None or controlled == (seen if name == "SDXL ControlNet" else [2] * 4)
@@ -36,14 +37,14 @@ def test_a_schedule_equals_stock_and_skips_passes(name, monkeypatch):
 @pytest.mark.filterwarnings("error:fg.guide")
 @pytest.mark.parametrize("name", zoo.FLOWS)
 def test_a_learned_schedule_equals_stock_at_its_weights(name):
-    case = zoo.case(name)
-    with fg.guide(
-        case.pipe, omega=random_dial(POOLED.get(name, 16), window=0.3, shift=3.0).cpu(), record=True
-    ) as report:
+    """The oracle's weights come from the stock loop's own tensors and the prompts, in float64 where they are sums."""
+    case, schedule = zoo.case(name), random_dial(POOLED.get(name, 16), window=0.3, shift=3.0).cpu()
+    with fg.guide(case.pipe, omega=schedule, record=True) as report:
         result = case()
-    weights = torch.stack(report.weights)
+    weights = torch.stack(oracle.learned_weights(case, schedule))
     assert 0 < report.rows - weights.numel() == (weights > 1e-5).sum() < weights.numel()
-    assert_like_stock(result, lambda: zoo.stock_with(case, weights))
+    torch.testing.assert_close(torch.stack(report.weights), weights, atol=1e-3, rtol=0)
+    assert_like_stock(result, lambda: zoo.stock_with(case, report.weights))
 
 
 @pytest.mark.filterwarnings("error:fg.guide")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastguide as fg
-from fastguide.pipelines.identity import describe
+from fastguide.hosts.diffusers.identity import describe
 from fastguide.schedules import Provenance
 from tests.reference import random_dial, random_schedule
 from tests.rounding import assert_like_stock
@@ -185,7 +185,9 @@ def test_other_schedulers(name, scheduler):
 
 @pytest.mark.parametrize("family", ["sd3"])
 def test_the_euler_scheduler_takes_the_fused_step(pipe, monkeypatch):
-    monkeypatch.setattr(type(pipe.scheduler), "step", lambda *_, **__: pytest.fail("the stock step ran"))
+    monkeypatch.setattr(
+        "fastguide.hosts.diffusers.scheduler.SchedulerCall.run", lambda _: pytest.fail("the stock step ran")
+    )
     guided(pipe, 2.0)
     assert pipe.scheduler.step_index == 4
 

@@ -1,11 +1,16 @@
 """Plans in diffusers pipelines, on other noise than they recorded. Closeness is judged against half the steps."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fastguide as fg
+from fastguide.hosts.diffusers.identity import denoisers
+from fastguide.step import backends as backends_module
 from tests.plans import flows
+from tests.reference import random_dial
 
 d = pytest.importorskip("diffusers")
 from tests import tiny  # noqa: E402
@@ -82,7 +87,7 @@ SD = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012
 
 
 def mixture_case(scheduler="DDIM", kind=d.StableDiffusionPipeline, options=(), **config):
-    config |= {"clip_sample": False} if scheduler == "DDIM" else {}
+    config = ({"clip_sample": False} if scheduler in ("DDIM", "DDPM") else {}) | config
     parts = {"scheduler": getattr(d, f"{scheduler}Scheduler")(**SD | config), "vae": tiny.vae()}
     unet = MixtureUnet(config.get("prediction_type", "epsilon"))
     pipe = tiny.ready(zoo.assembled(kind, unet=unet, requires_safety_checker=False, **parts))
@@ -102,6 +107,14 @@ def mixture_case(scheduler="DDIM", kind=d.StableDiffusionPipeline, options=(), *
         ("UniPCMultistep", {}),
         ("HeunDiscrete", {}),
         ("PNDM", {"skip_prk_steps": True}),
+        ("KDPM2Discrete", {}),
+        ("LMSDiscrete", {}),
+        ("DEISMultistep", {"solver_order": 3}),
+        ("DDIM", {"clip_sample": True, "clip_sample_range": 2.0}),
+        ("EulerAncestralDiscrete", {}),
+        ("DDPM", {}),
+        ("DPMSolverMultistep", {"algorithm_type": "sde-dpmsolver++"}),
+        ("SASolver", {}),
     ],
     ids=str,
 )
@@ -143,7 +156,7 @@ def test_calibration_is_the_ordinary_call_for_its_caller():
     with fg.guide(case.pipe, calibrate=(plan := fg.Plan())) as report:
         assert distance(twice(), stock) < 1e-5
     assert seen == [*range(STEPS)] * 4
-    assert (plan.samples, plan.recordings[0].probed, report.rows) == (24, 24, 24 * STEPS)
+    assert (plan.samples, plan.recordings[0].probed, report.rows) == (24, 12, 24 * STEPS)
 
 
 def test_a_model_without_guidance_and_its_controlnet_skip_whole_steps():
@@ -173,27 +186,91 @@ def test_a_modular_pipeline(omega):
     )
 
 
+def test_a_modular_pipeline_tells_schedules_apart_by_what_they_are():
+    pipe, _ = test_guider.modular("qwen")
+    options = {"prompt": ["a red cat"], "negative_prompt": ["blurry"], "height": 32, "width": 32, "output": "latents"}
+    first, second = random_dial(16).cpu(), random_dial(16).cpu()
+
+    def rows(omega, **plans):
+        with fg.guide(pipe, omega=omega, **plans) as report:
+            pipe(num_inference_steps=STEPS, **options)
+        return report.rows
+
+    for omega in (lambda s: 1 + s, first):
+        rows(omega, calibrate=(plan := fg.Plan()))
+        equal = copy.deepcopy(first) if omega is first else lambda s: s + 1
+        assert rows(equal, plan=plan) <= rows(equal) / 2
+    with pytest.warns(UserWarning, match="no call with this learned schedule"):
+        assert rows(second, plan=plan) == rows(second)
+
+
+def ltx_from_a_condition():
+    base = zoo.case("LTX-Video")
+
+    class PerToken(d.LTXPipeline):
+        """The loop of LTXConditionPipeline, without its VAE: the first tokens are given, and do not move."""
+
+        def __call__(self, prompt_embeds, prompt_attention_mask, num_inference_steps, generator, **_):
+            x, moves = torch.randn(2, 18, 4, generator=generator), torch.arange(18) >= 9
+            self.scheduler.set_timesteps(num_inference_steps)
+            for t in self.scheduler.timesteps:
+                times = (t * moves).expand(2, -1)
+                with torch.no_grad():
+                    v = self.transformer(x, prompt_embeds, times, prompt_attention_mask, 2, 3, 3, return_dict=False)[0]
+                x = self.scheduler.step(-v, t, x, per_token_timesteps=times, return_dict=False)[0]
+            return (x,)
+
+    base.pipe.__class__ = PerToken
+    return base
+
+
+def one_prompt(case):
+    return zoo.Case(case.pipe, {k: v[:1] if torch.is_tensor(v) else v for k, v in case.options.items()})
+
+
 @pytest.mark.parametrize(
-    ("scheduler", "config", "options", "message"),
+    ("case", "options"),
     [
-        ("EulerAncestralDiscrete", {}, {}, "EulerAncestralDiscreteScheduler .* adds noise"),
-        ("DDIM", {}, {"eta": 0.5}, "adds noise"),
-        ("DPMSolverMultistep", {"algorithm_type": "sde-dpmsolver++"}, {}, "adds noise"),
-        ("DDIM", {"thresholding": True}, {}, "not linear"),
-        ("DDIM", {}, {"callback_on_step_end": d.callbacks.SDCFGCutoffCallback(0.5)}, "changes the guidance"),
+        (lambda: zoo.case("SDXL"), {"denoising_end": 0.6}),
+        (lambda: zoo.case("Wan 2.2"), {"guidance_scale": 4.0, "guidance_scale_2": 3.0}),
+        (lambda: one_prompt(zoo.case("SD 1.5")), {"callback_on_step_end": d.callbacks.SDCFGCutoffCallback(0.5)}),
+        (ltx_from_a_condition, {}),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["an early end", "two scales", "a cut-off", "a time for each token"],
 )
-def test_what_a_plan_cannot_follow_is_refused(scheduler, config, options, message):
-    with pytest.raises(ValueError, match=message):
-        calibrated(mixture_case(scheduler, options=options, **config))
+@pytest.mark.filterwarnings("error:fastguide", "error:this call")
+def test_what_the_pipeline_does_around_its_steps_needs_no_refusal(case, options):
+    case = case()
+    fewer, calls = call(case, steps=10, **options), zoo.count_samples(*denoisers(case.pipe))
+    stock, whole = call(case, steps=20, **options), len(calls)
+    with fg.guide(case.pipe, speed=2):
+        call(case, 0, 20, **options)
+        calls.clear()
+        ours = call(case, steps=20, **options)
+    assert len(calls) <= whole / 2
+    assert 2 * distance(ours, stock) < distance(fewer, stock)
 
 
-def test_another_backbone_a_cache_and_a_loop_that_ends_early_are_refused():
-    case = zoo.case("SDXL")
-    plan = calibrated(case, 6)
-    with pytest.raises(ValueError, match="ends early"), fg.guide(case.pipe, calibrate=plan):
-        call(case, steps=6, denoising_end=0.5)
+def test_the_pretrained_model_under_ddim_with_its_own_clipping(monkeypatch):
+    pipe, backends, step = d.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32"), [], backends_module.step
+    pipe.set_progress_bar_config(disable=True)
+    assert pipe.scheduler.config.clip_sample
+
+    def picture(seed, steps=18):
+        options = {"generator": torch.Generator().manual_seed(seed), "output_type": "np"}
+        return torch.from_numpy(pipe(num_inference_steps=steps, **options).images)
+
+    stock, fewer = picture(1), picture(1, 9)
+    with fg.guide(pipe, speed=2) as report:
+        picture(0)
+        monkeypatch.setattr("fastguide.step.backends.step", lambda name, o: backends.append(name) or step(name, o))
+        ours = picture(1)
+    assert (report.rows, backends) == (9, ["cpu"] * 18)
+    assert 4 * distance(ours, stock) < distance(fewer, stock)
+
+
+def test_another_backbone_and_a_cache_are_refused():
+    plan = calibrated(zoo.case("SDXL"), 6)
     flux = zoo.case("Flux")
     with pytest.raises(ValueError, match="calibrated for another backbone"), fg.guide(flux.pipe, plan=plan):
         pass

@@ -74,7 +74,42 @@ def sliced(m, x, t, g):
     return usual(g, both[2:], both[:2])
 
 
+def added_in_place(m, x, t, g):
+    u, c = one_batch(m, x, t)
+    u += g * (c - u)
+    return u
+
+
+def all_in_place(m, x, t, g):
+    u, c = one_batch(m, x, t)
+    return c.sub_(u).mul_(g).add_(u)
+
+
+def weighted_in_place(m, x, t, g):
+    c, u = m(x, t, PROMPT), m(x, t, NEGATIVE)
+    return u.mul_(1 - g).add_(c, alpha=g)
+
+
+def scaled_through_the_batch(m, x, t, g):
+    u, c = (both := m(torch.cat([x, x]), t, torch.cat([NEGATIVE, PROMPT]))).chunk(2)
+    both.mul_(2)
+    return usual(g, u, c).div_(2)
+
+
+def with_alpha(m, x, t, g):
+    u, c = one_batch(m, x, t)
+    return torch.add(u, c - u, alpha=g)
+
+
+def into_a_buffer(m, x, t, g):
+    u, c = one_batch(m, x, t)
+    return torch.add(u, g * (c - u), out=torch.empty_like(x))
+
+
 LOOPS = {
+    **{loop.__name__: loop for loop in (added_in_place, all_in_place, weighted_in_place, scaled_through_the_batch)},
+    **{loop.__name__: loop for loop in (with_alpha, into_a_buffer)},
+    "decaying scale": lambda m, x, t, g: usual(g * (float(t) / 1000) ** 2, *one_batch(m, x, t)),
     "usual": lambda m, x, t, g: usual(g, *one_batch(m, x, t)),
     "lerp": lambda m, x, t, g: torch.lerp(*one_batch(m, x, t), g),
     "weighted sum": weighted_sum,
@@ -91,6 +126,44 @@ def test_any_spelling_of_guidance_is_guided(name):
     result, report = run(pipeline(LOOPS[name]), WEIGHTS.get)
     assert report.rows == (16 if name == "unconditional call first" else 12)
     assert_like_stock(result, lambda: reference(WEIGHTS.values()))
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_constant_holds_at_every_step_whether_or_not_it_is_recorded(name):
+    result, pipe = run(pipeline(LOOPS[name]), 3.0)[0], pipeline(LOOPS[name])
+    assert_like_stock(result, lambda: reference([3.0] * 4))
+    torch.manual_seed(0)
+    with fg.guide(pipe, omega=3.0):
+        assert torch.equal(pipe(), result)
+
+
+@pytest.mark.parametrize("omega", [None, 4.0, WEIGHTS.get], ids=["its own", "constant", "skipping"])
+def test_arithmetic_in_place_after_the_line_is_the_pipelines_own(omega):
+    def blend(weights):
+        def predict(m, x, t, g):
+            u, c = one_batch(m, x, t)
+            guided = usual(1 + weights(1 - float(t) / 1000) if weights else g, u, c)
+            return c.mul_(0.3).add_(guided, alpha=0.7)
+
+        return pipeline(predict)
+
+    def stock():
+        torch.manual_seed(0)
+        return blend(omega if callable(omega) else None)()
+
+    assert_like_stock(run(blend(None), omega)[0], stock)
+
+
+def test_a_call_that_starts_again_does_not_rewind_the_generator_for_others():
+    others = []
+
+    def predict(m, x, t, g):
+        both = m(torch.cat([x, x]), t, torch.cat([PROMPT, NEGATIVE]))
+        others.append(float(torch.randn(())))  # as another request would, while the model runs
+        return usual(g, both[2:], both[:2])
+
+    run(pipeline(predict), WEIGHTS.get)
+    assert len(set(others)) == len(others) == 5
 
 
 def test_a_learned_schedule_finds_the_prompt_and_the_sign():

@@ -246,19 +246,21 @@ def case(name):
 class Varying(float):
     """A scale with which a stock pipeline takes `scales[i]`, a number or one for each sample, at its step i."""
 
-    def __new__(cls, scales, one_by_one=False):
+    def __new__(cls, scales, one_by_one=False, deltas=None):
         scale = super().__new__(cls, 2.0)
+        scale.deltas = [] if deltas is None else deltas
         scale.left = [torch.as_tensor(value).reshape(-1) for value in scales]
         scale.left = [value for step in scale.left for value in step.expand(2)] if one_by_one else scale.left
         return scale
 
     def __mul__(self, delta):
+        self.deltas.append(delta)
         return self.left.pop(0).reshape(-1, *[1] * (delta.ndim - 1)).to(delta.dtype) * delta
 
 
-def stock_with(case, weights, **options):
-    """The stock pipeline, with all its passes, at these weights for each step."""
-    scale = Varying([weight + case.offset for weight in weights], "ZImage" in type(case.pipe).__name__)
+def stock_with(case, weights, deltas=None, **options):
+    """The stock pipeline, with all its passes, at these weights for each step. `deltas` gets what it scales."""
+    scale = Varying([weight + case.offset for weight in weights], "ZImage" in type(case.pipe).__name__, deltas)
     result = case(**{case.scale: scale} | options)
     assert not scale.left
     return result

@@ -1,5 +1,6 @@
 """Plans in `fg.sample` and in a loop of the user's, on samples and conditions that calibration never saw."""
 
+import functools
 import math
 
 import pytest
@@ -55,9 +56,9 @@ def test_it_is_far_closer_than_fewer_steps_within_its_share(plan, speed):
     assert 1 / speed - 1 / 30 < share <= 1 / speed
 
 
-def test_calibration_gives_the_ordinary_samples_for_twice_their_passes_and_then_for_once():
+def test_calibration_gives_the_ordinary_samples_for_half_as_many_passes_again_and_then_for_no_more():
     plan, (stock, passes) = fg.Plan(), run(0, count=16)
-    for expected in (2 * passes, passes):
+    for expected in (1.5 * passes, passes):
         x, taken = run(0, count=16, calibrate=plan)
         assert torch.equal(x, stock)
         assert taken == expected
@@ -86,7 +87,9 @@ def test_it_is_exact_where_the_velocity_is_a_polynomial_in_time():
 
 def test_the_response_to_an_error_is_measured():
     (recording,) = calibrated(velocity=lambda x, s, cond: -2.5 * x + s[:, None].cos(), omega=0.0).recordings
-    along, squared = (recording.responses[2:, row, 1] / recording.responses[2:, 0, 0] for row in (0, 1))
+    probed = recording.responses[0, recording.responses[0, :, 0, 0] > 0]
+    assert len(probed) == 13
+    along, squared = (probed[:, row, 1] / probed[:, 0, 0] for row in (0, 1))
     assert along == pytest.approx(-2.5, abs=1e-2)
     assert squared == pytest.approx(2.5**2, abs=5e-2)
 
@@ -139,8 +142,7 @@ def test_a_call_that_starts_late_is_served(plan):
 
 def test_steps_outside_the_recording_all_run(plan):
     times = time_grid(30, 0.4)
-    with pytest.warns(UserWarning, match="too unlike"):
-        ran = [step.s for step in fg.Stepper(omega=3.0, times=times, plan=plan.at_speed(4))]
+    ran = [step.s for step in fg.Stepper(omega=3.0, times=times, plan=plan.at_speed(4))]
     assert {s for s in times[:-1] if s > time_grid(30, 3.0)[-2]} < set(ran)
     with pytest.warns(UserWarning, match="100% of its model passes"):
         ours = run(plan=calibrated(omega=0.0))[0]
@@ -154,15 +156,19 @@ def test_a_short_call_runs_more_steps_and_not_a_poor_picture(plan):
     assert error(ours, run(steps=8)[0]) < 0.1
 
 
-def test_a_learned_schedule_works_once_it_has_been_recorded(plan):
+def test_a_learned_schedule_works_at_any_strength_once_it_has_been_recorded(plan):
     schedule = random_dial(CLASSES, shift=3.0)
     own = calibrated(omega=schedule)
     gain, share = lead(own, omega=schedule)
     assert gain > 1.5
     assert share <= 0.5
-    for wrong, omega in [(plan, schedule), (own, schedule.at_strength(0.9)), (own, 3.0)]:
-        with pytest.raises(ValueError, match="recorded no call with"):
-            run(plan=wrong, omega=omega)
+    gain, share = lead(own, omega=schedule.at_strength(0.9))
+    assert gain > 1.5
+    assert share <= 0.5
+    for wrong, omega in [(plan, schedule), (own, random_dial(CLASSES, shift=3.0)), (own, 3.0)]:
+        with pytest.warns(UserWarning, match="runs as stock: the plan has recorded no call with"):
+            ours, passes = run(plan=wrong, omega=omega)
+        assert (error(ours, run(omega=omega)[0]), passes) == (0, run(omega=omega)[1])
 
 
 def test_what_a_model_does_to_its_guided_velocity_is_kept():
@@ -196,7 +202,7 @@ def test_a_loop_with_sigmas_that_inpaints(prediction, exploding):
 def test_each_jump_is_one_step_and_nothing_is_left_over(plan, monkeypatch):
     first, calls, step = run(plan=plan)[0], [], fg.step.backends.step
     run(3, plan=plan, count=5, steps=40)
-    monkeypatch.setattr("fastguide.plans.plan.find_route", None)  # the fit is kept
+    monkeypatch.setattr("fastguide.plans.route.choose_steps", None)  # the fit is kept
     monkeypatch.setattr("fastguide.step.backends.step", lambda *arguments: calls.append(1) or step(*arguments))
     assert torch.equal(run(plan=plan)[0], first)
     assert len(calls) == 15
@@ -204,6 +210,53 @@ def test_each_jump_is_one_step_and_nothing_is_left_over(plan, monkeypatch):
 
 def test_speed_one_is_the_stock_call(plan):
     assert error(run(plan=plan.at_speed(1))[0], run()[0]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"steps": 501}, "at most 500 steps"), ({"velocity": lambda x, *_: x * math.nan}, "NaN")]
+)
+def test_calibration_never_fails_a_call(options, reason):
+    with pytest.warns(UserWarning, match=f"not recorded: .*{reason}"):
+        ours = run(calibrate=(plan := fg.Plan()), count=2, **options)[0]
+    torch.testing.assert_close(ours, run(count=2, **options)[0], atol=0, rtol=0, equal_nan=True)
+    assert not plan.samples
+
+
+def test_a_full_plan_lets_calls_pass():
+    plan = fg.Plan()
+    for omega in range(64):
+        run(calibrate=plan, count=1, steps=2, omega=omega)
+    with pytest.warns(UserWarning, match="the plan is full"):
+        run(calibrate=plan, count=1, steps=2, omega=64)
+    assert len(plan.recordings) == 64
+
+
+def noisy_loop(stepper, noise=0.05):
+    x, cond = problem(8, 1)
+    torch.manual_seed(0)
+    for step in stepper:
+        x = step(x, *(mixture(x, torch.full((8,), step.s), c) for c in (cond, 0 * cond)))
+        x += noise * step.sigma_next * torch.randn_like(x)
+    return x
+
+
+def test_a_loop_that_adds_noise_is_never_jumped_silently(plan):
+    stepper = functools.partial(fg.Stepper, omega=3.0, times=time_grid(30, 3.0))
+    stock, own = noisy_loop(stepper()), fg.Plan()
+    assert torch.equal(noisy_loop(stepper(calibrate=own)), stock)
+    with pytest.warns(UserWarning, match="runs as stock"):
+        assert torch.equal(noisy_loop(stepper(plan=own)), stock)
+    with pytest.raises(ValueError, match="adds noise between steps"):
+        noisy_loop(stepper(plan=plan))
+
+
+def test_a_stepper_with_a_speed_learns_from_its_first_loop():
+    stepper = fg.Stepper(omega=3.0, times=time_grid(30, 3.0), speed=3)
+    assert len(stepper) == 45
+    stock, ours = noisy_loop(stepper, 0), noisy_loop(stepper, 0)
+    assert (len(stepper), stepper.report.rows, stepper.report.plan.samples) == (10, 160, 8)
+    assert 0 < (ours - stock).norm() / stock.norm() < 2 * stepper.report.error < 0.1
+    assert torch.equal(noisy_loop(list(stepper), 0), ours)
 
 
 def test_misuse_is_named(plan):
@@ -214,11 +267,12 @@ def test_misuse_is_named(plan):
         (lambda: run(plan=plan, calibrate=plan), "not both"),
         (lambda: plan.at_speed(0.5), "at least 1"),
         (lambda: plan.at_speed(math.nan), "at least 1"),
-        (lambda: run(calibrate=fg.Plan(), steps=501), "at most 500 steps"),
-        (lambda: run(calibrate=fg.Plan(), velocity=lambda x, *_: x * math.nan), "NaN"),
+        (lambda: run(plan=plan, max_error=0), "positive number"),
+        (lambda: run(speed=2), "need plan= or calibrate="),
+        (lambda: fg.Stepper(times=times, max_error=math.inf), "give speed or plan"),
         (lambda: list(fg.Stepper(omega=3, sigmas=[14.0, 3.0, 0.0], plan=plan)), "another backbone"),
         (lambda: list(fg.Stepper(omega=3, times=times, plan=plan))[1](x, x, x), "in order"),
         (lambda: next(iter(fg.Stepper(omega=3, times=times, plan=plan))).combine(x, x, x), "solver of your own"),
     ]:
-        with pytest.raises((ValueError, TypeError, RuntimeError, FloatingPointError), match=message):
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
             call()

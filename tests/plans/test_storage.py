@@ -1,6 +1,7 @@
 """Plans on disk."""
 
 import json
+import math
 from unittest.mock import MagicMock
 
 import pytest
@@ -30,15 +31,22 @@ def settings(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 
 
+def recording(**changes):
+    return lambda content: settings(recordings=[json.loads(content)["recordings"][0] | changes])(content)
+
+
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
         ("plan.json", lambda content: content[:50], "truncated"),
         ("plan.json", lambda content: b"[1]", "fastguide did not write it"),
         ("plan.json", lambda content: b'{"format_version": 1}', "not a plan"),
-        ("plan.json", settings(format_version=2), "newer than this release"),
+        ("plan.json", settings(format_version=3), "newer than this release"),
         ("plan.json", settings(recordings=[]), "empty"),
-        ("plan.json", settings(recordings=[{"steps": 3, "samples": 1}]), "damaged"),
+        ("plan.json", recording(steps=3), "damaged"),
+        *[("plan.json", recording(samples=bad), "damaged") for bad in (math.inf, math.nan, 0, 1.5, True, 10**400)],
+        *[("plan.json", recording(churn=bad), "damaged") for bad in (math.inf, -1, 1.0)],
+        ("plan.json", recording(learned=[]), "damaged"),
         ("plan.json", settings(recordings=7), "not a plan"),
         ("plan.json", settings(speed="fast"), "speed"),
         ("plan.json", settings(backbone=3), "backbone"),

@@ -51,7 +51,14 @@ def test_a_checkpoint_is_taken_up_whole_and_the_run_goes_on(name, stored, monkey
 def test_a_plan_holds_what_it_recorded_and_still_saves_passes(version):
     plan, fresh = fg.load_plan(Path(__file__).with_name(f"plan-{version}")), fg.Plan()
     stock = write_plan.run(calibrate=fresh)
-    assert repr(plan) == "<Plan at speed 2, 16 samples of 4, 8 steps>"
-    for part in ("gram", "responses"):
-        torch.testing.assert_close(*(getattr(p.recordings[0], part) for p in (plan, fresh)), atol=1e-3, rtol=1e-3)
+    assert repr(plan) == f"<Plan at speed 2, {16 if version == 1 else 18} samples of 4, 8 steps>"
+    torch.testing.assert_close(plan.recordings[0].gram, fresh.recordings[0].gram, atol=1e-3, rtol=1e-3)
+    stored = safetensors.torch.load_file(Path(__file__).with_name(f"plan-{version}") / "plan.safetensors")
+    for name, array in stored.items():
+        recording = plan.recordings[int(name[0])]
+        assert (vars(recording) | vars(recording.course))[name[2:]].ravel().tolist() == array.flatten().tolist()
+    if version > 1:
+        assert (
+            0 < (write_plan.run_noisy(plan=plan) - write_plan.run_noisy()).norm() < 0.1 * write_plan.run_noisy().norm()
+        )
     assert (write_plan.run(plan=plan) - stock).norm() < 0.5 * (write_plan.run(steps=4) - stock).norm()

@@ -1,0 +1,1 @@
+"""The adapters between a trajectory and those who own a sampling loop."""

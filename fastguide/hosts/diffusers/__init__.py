@@ -1,0 +1,1 @@
+"""Guidance and plans in a diffusers pipeline. docs/extending.md follows one call through these files."""

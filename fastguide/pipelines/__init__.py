@@ -1,1 +1,0 @@
-"""diffusers pipelines: guiding their calls (`guide`), and learning a schedule for them (`training`)."""
