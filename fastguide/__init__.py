@@ -18,10 +18,11 @@ _HOMES = {
     "hosts.samplers": ("guide_sampler",),
     "hosts.diffusers.guider": ("Guider",),
     "training.loop": ("train", "TrainingDiverged"),
+    "workflows.trial": ("try_plan",),
     "workflows.train_pipeline": ("train_pipeline",),
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}
-__all__ = [name for name in _MODULE_OF if name not in ("Guider", "train_pipeline")]  # which import diffusers
+__all__ = [name for name in _MODULE_OF if name not in ("Guider", "train_pipeline", "try_plan")]  # which need extras
 
 if TYPE_CHECKING:
     from fastguide.hosts.diffusers.guide import disable, enable, guide
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from fastguide.step.rules import APG, Rescale, ZeroStar
     from fastguide.training.loop import TrainingDiverged, train
     from fastguide.workflows.train_pipeline import train_pipeline
+    from fastguide.workflows.trial import try_plan
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,6 @@ import fastguide as fg
 from benchmarks.measure import DEVICE
 from benchmarks.plans import peers
 from fastguide.evaluation.closeness import psnr
-from fastguide.workflows.calibration import SAMPLES
 
 SPEEDS = (2, 3, 4)
 TESTED = 32

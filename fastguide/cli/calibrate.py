@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from fastguide.cli.call_options import call_arguments, call_options, scheduler_maker
 from fastguide.cli.declared import build, options_of
 from fastguide.cli.reading import encoding_option
 from fastguide.cli.sample import DEFAULT_SCHEDULE, SCHEDULE_HELP
@@ -13,41 +14,67 @@ from fastguide.workflows.options import ModelOptions
 
 @click.command()
 @click.argument("model")
-@click.option("--prompts", "prompt_file", type=Path, help="A file of lines, or a table.  [default: 20 of our own]")
+@click.option("--prompts", "prompt_file", type=Path, help="A file of lines, or a table.  [default: our own]")
 @click.option("--schedule", "notation", help=f"{SCHEDULE_HELP}  [default: the pipeline's own guidance]")
-@click.option("--negative-prompt", help="[default: the schedule's own, or else the pipeline's]")
-@click.option("--steps", type=click.IntRange(4), help="[default: the pipeline's]")
+@call_options
+@click.option("--pictures", default=1, type=click.IntRange(1, 1000), help="To learn from.")
+@click.option("--tried", default=1, type=click.IntRange(0, 16), help="Other prompts to try the plan on.")
+@click.option("--plan", "existing", help="Only try this plan: a folder, or its hf:// name.")
+@click.option("--caches", is_flag=True, help="Also try diffusers' caches, at eight settings.")
 @click.option("--seed", default=0, type=click.IntRange(0))
 @click.option("--batch-size", default=2, type=click.IntRange(1, 8))
-@click.option("--out", type=Path, default="runs/plan")
+@click.option("--out", type=Path, help="[default: runs/plan, or runs/trial with --plan]")
 @encoding_option
 @options_of(ModelOptions)
-def calibrate(model: str, prompt_file: Path | None, notation: str | None, out: Path, **values: Any) -> None:
+def calibrate(model: str, prompt_file: Path | None, notation: str | None, existing: str | None, **values: Any) -> None:
     """A plan that gives the pictures of the diffusers pipeline MODEL for a fraction of its model passes."""
     require("data", "pipelines")
     from fastguide.data.prompts import read_prompts
-    from fastguide.families import FAMILIES, call_default
+    from fastguide.families import FAMILIES
+    from fastguide.plans.plan import load_plan
     from fastguide.runtime import processes
+    from fastguide.runtime.fingerprints import fingerprint
     from fastguide.runtime.locks import lock_folder
     from fastguide.runtime.outputs import refuse_foreign
     from fastguide.schedules.notation import parse_schedule
-    from fastguide.workflows.calibration import OUTPUT_FILES, Calls, calibrate_and_try
-    from fastguide.workflows.generation import load_for_calls
+    from fastguide.workflows import calibration
+    from fastguide.workflows.generation import load_for_calls, place
+    from fastguide.workflows.loaded import require_arguments
 
-    prompts = read_prompts(prompt_file, values["encoding"]) if prompt_file else []
-    schedule, device = parse_schedule(notation) if notation else None, processes.default_device()
+    given = read_prompts(prompt_file, values["encoding"]) if prompt_file else []
+    prompts, held_out = calibration.split_prompts(given, values["pictures"], values["tried"])
+    schedule, plan = parse_schedule(notation) if notation else None, load_plan(existing) if existing else None
+    arguments, scheduler, loading = (
+        call_arguments(values),
+        scheduler_maker(values["scheduler"]),
+        build(ModelOptions, values),
+    )
+    out, device = values["out"] or Path("runs/trial" if plan else "runs/plan"), processes.default_device()
+    name = fingerprint(
+        str(Path(model).resolve()) if Path(model).exists() else model.removeprefix("hf://"), loading.lora
+    )
     with contextlib.ExitStack() as held:
 
         def claim() -> None:
             held.enter_context(lock_folder(out))
-            refuse_foreign(out, OUTPUT_FILES)
+            refuse_foreign(out, calibration.TRIAL_FILES if plan else calibration.OUTPUT_FILES)
+            calibration.refuse_another_model(out, name)
 
         processes.on_first(claim)
-        pipe, options = load_for_calls(model, device, build(ModelOptions, values))
-        steps = values["steps"] or call_default(pipe, "num_inference_steps")
-        options |= {"negative_prompt": values["negative_prompt"]} if values["negative_prompt"] is not None else {}
-        calls = Calls(pipe, schedule, steps, options, values["batch_size"], values["seed"])
-        # `sample` and `eval` guide a model even if its own call does not, so the plan must know that too.
-        also = parse_schedule(DEFAULT_SCHEDULE) if type(pipe).__name__ in FAMILIES and schedule is None else None
-        if table := calibrate_and_try(calls, prompts, also, out):
-            click.echo(f"{table}\nThe plan, this table and its pictures are in {out}.")
+        loaded = load_for_calls(model, device, loading)
+        pipe, arguments = loaded.pipe, loaded.call_options | arguments
+        processes.on_first(lambda: calibration.refuse_another_model(out, name, pipe))
+        require_arguments(pipe, "num_inference_steps", *arguments, *["prompt"] * bool(given))
+        pipe.scheduler = scheduler(pipe.scheduler)
+        place(loaded)
+        calls = calibration.Calls(pipe, schedule, arguments, values["batch_size"], values["seed"])
+        if plan is None:
+            # `sample` and `eval` guide these families even if their own call does not, so the plan must know that too.
+            also = parse_schedule(DEFAULT_SCHEDULE) if type(pipe).__name__ in FAMILIES and schedule is None else None
+            plan = calibration.calibrate(calls, prompts, also)
+            if processes.rank() == 0:
+                calibration.save(plan, name, out)
+                click.echo(f"The plan is in {out}.")
+        if held_out and processes.rank() == 0:
+            table = calibration.write_trial(calls, plan, held_out, calls.seed + len(prompts), values["caches"], out)
+            click.echo(f"{table}\nThis table and its pictures are in {out}.")

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, options_of
-from fastguide.cli.plan_options import chosen_plan, plan_options
+from fastguide.cli.plan_options import chosen_planning, plan_options
 from fastguide.cli.reading import encoding_option
 from fastguide.cli.sample import SCHEDULE_HELP
 from fastguide.evaluation.catalogue import METRICS, MetricWeights, extras_of, parse_metrics
@@ -47,8 +47,8 @@ def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
     from fastguide.runtime.locks import lock_folder
     from fastguide.runtime.outputs import refuse_foreign
     from fastguide.schedules.notation import parse_schedule
-    from fastguide.workflows.backbone import load_backbone
     from fastguide.workflows.comparison import Evaluation, Protocol, shared_negative
+    from fastguide.workflows.generation import load_text_to_image
     from fastguide.workflows.report import REPORT_FILES, markdown, write_report
 
     swept = [notation for sweep in values["sweeps"] for notation in SWEEPS[sweep]]
@@ -57,8 +57,8 @@ def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
         raise ValueError("there is nothing to compare: give a --schedule or a --sweep")
     negative, remarks = shared_negative(schedules, values["negative_prompt"])
     protocol = Protocol(values["seed"], values["batch_size"], values["steps"], negative)
-    if plan := chosen_plan(values):
-        remarks.append(f"Every schedule ran under the plan {values['plan']} at speed {plan.speed:g}.")
+    if planning := chosen_planning(values):
+        remarks.append(f"Every schedule ran under the plan {values['plan']} at speed {planning['plan'].speed:g}.")
     device, weights = processes.default_device(), dataclasses.asdict(build(MetricWeights, values))
     prepare_folder(out)
     with contextlib.ExitStack() as held:
@@ -67,7 +67,9 @@ def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
             refuse_foreign(out, REPORT_FILES)
         selection = select(Source(data, values["encoding"], exclude=(out,)), values["samples"])
         metrics = load_metrics(names, weights, device)
-        evaluation = Evaluation(load_backbone(model, build(ModelOptions, values)), metrics, protocol, out, plan)
+        evaluation = Evaluation(
+            load_text_to_image(model, build(ModelOptions, values)), metrics, protocol, out, planning
+        )
         if rows := evaluation.run(selection, schedules):
             prompts = evaluation.prompts
             if len(prompts) < values["samples"]:

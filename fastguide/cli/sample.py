@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from fastguide.cli.declared import build, options_of
-from fastguide.cli.plan_options import chosen_plan, plan_options
+from fastguide.cli.plan_options import chosen_planning, plan_options
 from fastguide.cli.reading import encoding_option
 from fastguide.runtime.extras import require
 from fastguide.workflows.options import ModelOptions
@@ -19,7 +19,11 @@ SCHEDULE_HELP = (
 @click.argument("model")
 @click.option("--prompt", "prompts", multiple=True, help="May be repeated.")
 @click.option("--prompts", "prompt_file", type=Path, help="A file of lines, or a table with a prompt column.")
-@click.option("--schedule", "notation", default=DEFAULT_SCHEDULE, help=SCHEDULE_HELP)
+@click.option(
+    "--schedule",
+    "notation",
+    help=f"{SCHEDULE_HELP}  [default: {DEFAULT_SCHEDULE} for the families that can be trained on, or else the pipeline's own]",
+)
 @click.option("--strength", type=float, help="From 0 (closest to the data) to 1.  [default: the schedule's own]")
 @click.option("--negative-prompt", help="[default: the schedule's own, or else the pipeline's]")
 @click.option("--out", type=Path, default="runs/samples")
@@ -31,30 +35,33 @@ SCHEDULE_HELP = (
 @encoding_option
 @options_of(ModelOptions)
 def sample(
-    model: str, prompts: tuple[str, ...], prompt_file: Path | None, notation: str, out: Path, **values: Any
+    model: str, prompts: tuple[str, ...], prompt_file: Path | None, notation: str | None, out: Path, **values: Any
 ) -> None:
     """Images from the diffusers pipeline MODEL under any schedule, and a plot of the weights used."""
     require("data", "pipelines")
     from fastguide.data.prompts import read_prompts
     from fastguide.schedules.notation import parse_schedule
-    from fastguide.workflows.backbone import load_backbone
-    from fastguide.workflows.generation import check_sample_folder, write_samples
+    from fastguide.workflows.backbone import Backbone
+    from fastguide.workflows.generation import check_sample_folder, load_text_to_image, write_samples
 
     texts = [*prompts, *(read_prompts(prompt_file, values["encoding"]) if prompt_file else ())]
     if not texts:
         raise ValueError("give a prompt with --prompt, or a file of them with --prompts")
-    schedule, plan = parse_schedule(notation), chosen_plan(values)
+    schedule, planning = parse_schedule(notation or DEFAULT_SCHEDULE), chosen_planning(values)
     if values["strength"] is not None:
         schedule = schedule.at_strength(values["strength"])
-        notation += f"@{values['strength']:g}"
+        notation = f"{notation}@{values['strength']:g}"
     texts = [text for text in texts for _ in range(values["images"])]
     check_sample_folder(out, texts)
-    backbone = load_backbone(model, options := build(ModelOptions, values))
+    loaded = load_text_to_image(model, options := build(ModelOptions, values))
+    notation = notation or (DEFAULT_SCHEDULE if isinstance(loaded, Backbone) else None)
     facts: dict[str, Any] = {"schedule": notation, "model": model}
-    if plan is not None:
-        facts |= {"plan": values["plan"], "speed": plan.speed}
+    if planning:
+        facts |= {"plan": values["plan"], "speed": planning["plan"].speed}
     if options.lora:
         facts |= {"lora": options.lora, "lora_scale": options.lora_scale}
     seed, batch_size, steps, negative = (values[name] for name in ("seed", "batch_size", "steps", "negative_prompt"))
-    write_samples(backbone, schedule, texts, out, seed, batch_size, steps, negative, facts, plan)
-    click.echo(f"{len(texts)} images and omega.png are in {out}.")
+    write_samples(
+        loaded, schedule if notation else None, texts, out, seed, batch_size, steps, negative, facts, planning
+    )
+    click.echo(f"{len(texts)} images{' and omega.png' if notation else ''} are in {out}.")

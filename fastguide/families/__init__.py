@@ -20,5 +20,5 @@ FAMILIES = {
 def text_to_image_family(class_name: str) -> Family:
     if class_name not in FAMILIES:
         known = ", ".join(FAMILIES)
-        raise TypeError(f"training and the commands take the text-to-image pipelines {known}, and not a {class_name}")
+        raise TypeError(f"training takes the text-to-image pipelines {known}, and not a {class_name}")
     return FAMILIES[class_name]

@@ -4,10 +4,13 @@ import contextlib
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
+# Each is told of a finished file, and of the path that it is about to get.
+before_replacing: ContextVar[tuple[Callable[[Path, Path], None], ...]] = ContextVar("before_replacing", default=())
 
 
 @contextlib.contextmanager
@@ -19,6 +22,8 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
+        for listener in before_replacing.get():
+            listener(temporary, path)
         temporary.replace(path)
     except OSError as error:
         if error.errno is None:

@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fastguide.runtime.files import write_atomically
+from fastguide.runtime.files import before_replacing, write_atomically
 
 LEDGER_FILE = ".fastguide-outputs.json"  # the hash of each file that a command wrote, and may write again
+COMING = " (coming)"  # after a name there: the hash of what is about to replace that file
 
 
 def _digest(path: Path) -> str:
@@ -26,8 +27,8 @@ def _ledger(folder: Path) -> dict[str, str]:
 
 
 def _in_ledger(folder: Path, name: str) -> bool:
-    recorded = _ledger(folder).get(name)
-    return recorded is not None and (folder / name).is_file() and recorded == _digest(folder / name)
+    recorded = {_ledger(folder).get(key) for key in (name, name + COMING)} - {None}
+    return bool(recorded) and (folder / name).is_file() and _digest(folder / name) in recorded
 
 
 def in_the_way(path: Path) -> FileExistsError:
@@ -45,13 +46,26 @@ def refuse_foreign(folder: Path, names: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def own_files(folder: Path, names: Sequence[str]) -> Iterator[None]:
-    """The block may write, replace or delete these files of `folder`. What it leaves is recorded as ours."""
+    """The block may write, replace or delete these files of `folder`. What it leaves is recorded as ours.
+
+    Each file is recorded before it takes its place, so that a command that is killed still knows it next time.
+    """
+
+    def record(coming: dict[str, str], present: Sequence[str]) -> None:
+        if entries := {name: _digest(folder / name) for name in present if (folder / name).is_file()} | coming:
+            write_atomically(folder / LEDGER_FILE, json.dumps(_ledger(folder) | entries))
+
+    def announce(temporary: Path, path: Path) -> None:
+        for name in (name for name in names if folder / name == path):
+            record({name + COMING: _digest(temporary)}, [name])
+
     refuse_foreign(folder, names)
+    token = before_replacing.set((*before_replacing.get(), announce))
     try:
         yield
     finally:
-        if written := {name: _digest(folder / name) for name in names if (folder / name).is_file()}:
-            write_atomically(folder / LEDGER_FILE, json.dumps(_ledger(folder) | written))
+        before_replacing.reset(token)
+        record({}, names)
 
 
 def is_training_picture(path: Path) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastguide.families import call_default, text_to_image_family
 from fastguide.hosts.diffusers.model_call import Prompt, embed
 from fastguide.runtime.processes import default_device
+from fastguide.workflows.loaded import Loaded
 from fastguide.workflows.loading import load_pipeline
 from fastguide.workflows.options import BackboneOptions, ModelOptions
 from fastguide.workflows.placement import taking_a_turn
@@ -19,7 +20,7 @@ from fastguide.workflows.placement import taking_a_turn
 ROWS_AT_512 = 64
 
 
-class Backbone:
+class Backbone(Loaded):
     def __init__(
         self,
         pipe: Any,
@@ -29,21 +30,19 @@ class Backbone:
         offload: str = "auto",
     ) -> None:
         """`size` is the side of the square images, and by default the model's own."""
-        self.pipe, self.device, self.offload = pipe, device, offload
         self.family = text_to_image_family(type(pipe).__name__)
         side = pipe.transformer.config.get("sample_size") or 128
-        self.size: int = size or pipe.vae.config.get("sample_size") or side * pipe.vae_scale_factor
+        size = size or pipe.vae.config.get("sample_size") or side * pipe.vae_scale_factor
         self.patch = patch = 2 if self.family.name != "Sana" else pipe.transformer.config.patch_size
-        if self.size % (pipe.vae_scale_factor * patch) or self.size <= 0:
-            raise ValueError(f"the resolution must be a multiple of {pipe.vae_scale_factor * patch}, got {self.size}")
+        if size % (pipe.vae_scale_factor * patch) or size <= 0:
+            raise ValueError(f"the resolution must be a multiple of {pipe.vae_scale_factor * patch}, got {size}")
         limit = getattr(getattr(pipe, self.family.tokenizer), "model_max_length", math.inf)
-        self.text_length: int = text_length or int(min(call_default(pipe, "max_sequence_length"), limit))
+        text_length = text_length or int(min(call_default(pipe, "max_sequence_length"), limit))
+        super().__init__(pipe, device, size, text_length, offload)
+        self.call_options |= self.family.call_options
         for model in pipe.components.values():
             if isinstance(model, nn.Module):
                 model.requires_grad_(False)
-
-    def components(self, *prefixes: str) -> dict[str, Any]:
-        return {name: part for name, part in sorted(self.pipe.components.items()) if name.startswith(prefixes) and part}
 
     def batch_for(self, at_512: int, most: int) -> int:
         """A batch size that takes the memory at this resolution that `at_512` samples take at 512x512."""

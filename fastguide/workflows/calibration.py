@@ -1,40 +1,30 @@
 """`fastguide calibrate`: a plan from ordinary calls of a pipeline, and its trial on prompts that it has not seen."""
 
 import itertools
-import math
 import random
-import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastguide.evaluation.closeness import psnr
-from fastguide.evaluation.plots import plot_grid
 from fastguide.hosts.diffusers.guide import guide
+from fastguide.hosts.diffusers.identity import check_architecture
 from fastguide.plans import storage
-from fastguide.plans.plan import Plan
+from fastguide.plans.plan import Plan, load_plan
 from fastguide.runtime import processes
 from fastguide.runtime.files import write_atomically
 from fastguide.runtime.outputs import own_files
 from fastguide.schedules import Schedule
 from fastguide.workflows.calibration_prompts import PROMPTS
+from fastguide.workflows.loaded import batch_arguments
+from fastguide.workflows.trial import try_plan
 
-SAMPLES, HELD_OUT = 16, 4
-SPEEDS = (2, 3, 4)
-TABLE_FILE, SHEET_FILE = "trial.md", "trial.png"
-OUTPUT_FILES = (*storage.FILES, TABLE_FILE, SHEET_FILE)
-Batch = list[tuple[int, str]]  # seeds and prompts
-
-
-class Outcome(NamedTuple):
-    pixels: Tensor  # [B, ...] in [0, 1], with the channels last
-    passes: int
-    seconds: float  # for a picture, in the quickest batch: the first also pays for fitting and compiling
+TABLE_FILE, SHEET_FILE = TRIAL_FILES = "trial.md", "trial.png"
+MODEL_FILE = "plan.model"  # a hash of the name of the model that the folder's plan is for
+OUTPUT_FILES = (*storage.FILES, MODEL_FILE, *TRIAL_FILES)
 
 
 @dataclass(frozen=True)
@@ -43,87 +33,79 @@ class Calls:
 
     pipe: Any
     schedule: Schedule | None
-    steps: int
     options: dict[str, Any]
     batch_size: int
     seed: int
 
-    def batches(self, prompts: Sequence[str], first: int = 0) -> list[Batch]:
-        seeded = list(enumerate(prompts, self.seed + first))
-        return [seeded[start : start + self.batch_size] for start in range(0, len(seeded), self.batch_size)]
 
-    def run(self, batch: Batch, steps: int | None = None, omega: Schedule | None = None, **plans: Any) -> Outcome:
-        seeds, prompts = zip(*batch, strict=True)
-        generators, start = [torch.Generator().manual_seed(seed) for seed in seeds], time.perf_counter()
-        with guide(self.pipe, omega=omega or self.schedule, **plans) as report:
-            options = {"num_inference_steps": steps or self.steps, "generator": generators, "output_type": "np"}
-            pixels = torch.as_tensor(self.pipe(prompt=list(prompts), **options, **self.options)[0])
-        return Outcome(pixels, report.rows, (time.perf_counter() - start) / len(batch))
-
-
-def split_prompts(given: Sequence[str]) -> tuple[list[str], list[str]]:
+def split_prompts(given: Sequence[str], pictures: int, tried: int) -> tuple[list[str], list[str]]:
     """Those to calibrate on, repeated with new seeds if there are few, and those to hold out."""
     prompts = sorted(set(given or PROMPTS))
     random.Random(0).shuffle(prompts)
-    held = min(HELD_OUT, math.ceil((len(prompts) - 1) / 4))
-    return list(itertools.islice(itertools.cycle(prompts[held:]), SAMPLES)), prompts[:held] or list(PROMPTS[:HELD_OUT])
+    held = min(tried, len(prompts) - 1)
+    ours = [prompt for prompt in PROMPTS if prompt not in prompts]
+    return list(itertools.islice(itertools.cycle(prompts[held:]), pictures)), (prompts[:held] + ours)[:tried]
+
+
+def _taken(out: Path) -> FileExistsError:
+    return FileExistsError(f"{out} holds the plan of another model: choose another --out, or delete that folder")
+
+
+def refuse_another_model(out: Path, model: str, pipe: Any = None) -> None:
+    """A plan of format 1 has no `MODEL_FILE`, and can be told only by its architecture, once `pipe` is loaded."""
+    if not (out / storage.SETTINGS_FILE).exists():
+        return
+    if (out / MODEL_FILE).exists():
+        if (out / MODEL_FILE).read_text() != model:
+            raise _taken(out)
+    elif pipe is not None:
+        try:
+            check_architecture(load_plan(out).backbone, pipe, "it was calibrated")
+        except ValueError as error:
+            raise _taken(out) from error
 
 
 def calibrate(calls: Calls, prompts: Sequence[str], also: Schedule | None) -> Plan:
-    """Processes share the batches. If the calls turn out to be unguided, every other one is guided by `also`."""
-    own, mine = Plan(), calls.batches(prompts)[processes.rank() :: processes.count()]
-    for number, batch in enumerate(tqdm(mine, "calibrating", unit="batch", disable=processes.rank() > 0)):
-        guided = number % 2 and not own.recordings[0].course.weights.any()
-        calls.run(batch, omega=also if guided else None, calibrate=own)
+    """Processes share the batches. Calls that turn out to be unguided are made again with the schedule `also`."""
+    own, size = Plan(), calls.batch_size
+    firsts = range(0, len(prompts), size)[processes.rank() :: processes.count()]
+
+    def record(omega: Schedule | None) -> None:
+        for first in tqdm(firsts, "calibrating", unit="batch", disable=processes.rank() > 0):
+            seeds = range(calls.seed + first, calls.seed + min(first + size, len(prompts)))
+            arguments = batch_arguments(calls.pipe, prompts[first : first + size], seeds, calls.options)
+            with guide(calls.pipe, omega=omega, calibrate=own):
+                calls.pipe(**arguments | {"output_type": "latent"})
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fastguide can make no plan")
+        try:
+            record(calls.schedule)
+            if also is not None and not any(recording.course.weights.any() for recording in own.recordings):
+                record(also)
+        except UserWarning as reason:
+            raise ValueError(str(reason)) from None
     plan = Plan()
     for part in processes.gather(own):
         plan.merge(part)
+    if not plan.samples:
+        raise ValueError(f"{type(calls.pipe).__name__} never stepped its scheduler, so there is nothing to plan")
     return plan
 
 
-def trial(calls: Calls, plan: Plan, prompts: Sequence[str]) -> dict[str, Outcome]:
-    """The stock calls, and at each speed the plan and simply fewer steps."""
-    ways: dict[str, dict[str, Any]] = {"stock": {}}
-    for speed in SPEEDS:
-        fewer = max(1, calls.steps // speed)
-        ways |= {f"plan at speed {speed}": {"plan": plan.at_speed(speed)}, f"{fewer} steps": {"steps": fewer}}
-    outcomes = {}
-    for name, way in tqdm(ways.items(), "held-out prompts"):
-        pixels, passes, seconds = zip(*(calls.run(b, **way) for b in calls.batches(prompts, SAMPLES)), strict=True)
-        outcomes[name] = Outcome(torch.cat(pixels), sum(passes), min(seconds))
-    return outcomes
-
-
-def table(outcomes: dict[str, Outcome]) -> str:
-    stock = outcomes["stock"]
-    lines = [
-        f"| {'':<16} | Model passes | Speed-up of the call | PSNR to stock |",
-        f"|{'-' * 18}|{'-' * 13}:|{'-' * 21}:|{'-' * 14}:|",
-    ]
-    for name, (pixels, passes, seconds) in outcomes.items():
-        closeness = "" if name == "stock" else f"{psnr(pixels, stock.pixels):.1f} dB"
-        lines.append(
-            f"| {name:<16} | {passes / stock.passes:>12.0%} | {stock.seconds / seconds:>19.2f}x | {closeness:>13} |"
-        )
-    return "\n".join(lines) + "\n"
-
-
-def calibrate_and_try(calls: Calls, given: Sequence[str], also: Schedule | None, out: Path) -> str | None:
-    """Writes the plan, and then its trial. Returns the trial's table, in the first process."""
-    prompts, held_out = split_prompts(given)
-    plan = calibrate(calls, prompts, also)
-    if processes.rank() > 0:
-        return None
+def save(plan: Plan, model: str, out: Path) -> None:
     with own_files(out, OUTPUT_FILES):
-        plan.save(out)
-        for name in (TABLE_FILE, SHEET_FILE):  # of an earlier plan
+        for name in TRIAL_FILES:  # of an earlier plan
             (out / name).unlink(missing_ok=True)
-        outcomes = trial(calls, plan, held_out)
-        write_atomically(out / TABLE_FILE, text := table(outcomes))
-        if (rank := outcomes["stock"].pixels.ndim) >= 4:  # sound has no picture, and a video shows its middle frame
-            shown = {
-                name: pixels[:, pixels.shape[1] // 2] if rank == 5 else pixels
-                for name, (pixels, *_) in outcomes.items()
-            }
-            plot_grid({name: pixels.movedim(-1, 1) for name, pixels in shown.items()}, held_out, out / SHEET_FILE)
-    return text
+        write_atomically(out / MODEL_FILE, model)
+        plan.save(out)
+
+
+def write_trial(calls: Calls, plan: Plan, prompts: Sequence[str], first_seed: int, caches: bool, out: Path) -> str:
+    """Returns its table."""
+    trial = try_plan(calls.pipe, plan, prompts, omega=calls.schedule, seed=first_seed, caches=caches, **calls.options)
+    with own_files(out, TRIAL_FILES):
+        write_atomically(out / TABLE_FILE, table := str(trial))
+        if trial.rows["stock"].shown:
+            trial.save_pictures(out / SHEET_FILE)
+    return table

@@ -22,12 +22,11 @@ from fastguide.evaluation.metrics import Metric
 from fastguide.evaluation.parts import Parts
 from fastguide.evaluation.scoring import distances_only, estimates, number_images
 from fastguide.hosts.diffusers.identity import check_backbone
-from fastguide.plans.plan import Plan
 from fastguide.runtime import processes
 from fastguide.runtime.fingerprints import fingerprint
 from fastguide.schedules import Schedule
-from fastguide.workflows.backbone import Backbone
 from fastguide.workflows.generation import generate, ready_to_sample
+from fastguide.workflows.loaded import Loaded, takes
 from fastguide.workflows.options import PAPER_NEGATIVE
 from fastguide.workflows.prompt_memory import PromptMemory
 
@@ -84,13 +83,18 @@ def _progress(items: Iterable[Any], title: str, total: int | None = None) -> Ite
 
 class Evaluation:
     def __init__(
-        self, backbone: Backbone, metrics: Mapping[str, Metric], protocol: Protocol, out: Path, plan: Plan | None = None
+        self,
+        backbone: Loaded,
+        metrics: Mapping[str, Metric],
+        protocol: Protocol,
+        out: Path,
+        planning: Mapping[str, Any] | None = None,
     ) -> None:
         self.backbone, self.metrics, self.protocol, self.parts = backbone, metrics, protocol, Parts(out / "parts")
         judges = [(name, fingerprint(*metric.models)) for name, metric in sorted(metrics.items())]
         self.key = fingerprint(*backbone.components("").values(), backbone.size, backbone.text_length, judges)
         self.prompts: list[str] = []
-        self.plan = plan
+        self.planning = planning or {}
 
     def _measure_real(self, data: Selection, everything: bool = False) -> dict[str, list[Pick]]:
         """Measures the real images, cropped and resized as the samples are. Returns the images of each part."""
@@ -113,8 +117,10 @@ class Evaluation:
         """The scores and the cost of one batch."""
         protocol, (prompts, seeds) = self.protocol, self._batch(first)
         options: dict[str, Any] = {"num_inference_steps": protocol.steps, "negative_prompt": protocol.negative_prompt}
-        images, report = generate(self.backbone, schedule, prompts, seeds, plan=self.plan, **options)
-        tensors = {"cost": torch.tensor([len(prompts), report.rows, time.perf_counter() - memory.finished])}
+        options = {name: value for name, value in options.items() if takes(self.backbone.pipe, name)}
+        start = time.perf_counter()
+        images, report = generate(self.backbone, schedule, prompts, seeds, planning=self.planning, **options)
+        tensors = {"cost": torch.tensor([len(prompts), report.rows, time.perf_counter() - max(start, memory.finished)])}
         tensors |= {name: metric.measure(images, prompts) for name, metric in self.metrics.items()}
         if first < SHOWN_IMAGES:
             tensors["shown"] = as_bytes(square(image, min(image.width, SHOWN_SIDE)) for image in images[:SHOWN_IMAGES])
@@ -126,7 +132,8 @@ class Evaluation:
         firsts, keys = range(0, len(self.prompts), protocol.batch_size), {}
         for name, each in schedules.items():
             key = fingerprint(self.key, protocol.steps, protocol.negative_prompt, each, each.kind, each.arguments())
-            key = key if self.plan is None else fingerprint(key, self.plan.content())
+            if self.planning:
+                key = fingerprint(key, self.planning["plan"].content(), self.planning["max_error"])
             keys[name] = [fingerprint(key, self._batch(first), first < SHOWN_IMAGES) for first in firsts]
         numbers = [number for number in range(len(firsts)) if _mine(number)]
         if processes.rank() == 0:  # from the end, so that it repeats at most one batch of each other process

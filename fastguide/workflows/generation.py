@@ -1,5 +1,6 @@
 """Images from a pipeline's own call, under any schedule."""
 
+import contextlib
 import json
 import os
 import re
@@ -13,13 +14,13 @@ from tqdm.auto import tqdm
 from fastguide.evaluation.plots import plot_omega
 from fastguide.families import FAMILIES, call_default
 from fastguide.hosts.diffusers.guide import guide
-from fastguide.hosts.diffusers.options import call_names
-from fastguide.plans.plan import Plan
 from fastguide.runtime.files import prepare_folder, replacing
 from fastguide.runtime.outputs import in_the_way
+from fastguide.runtime.processes import default_device
 from fastguide.sampling.report import Report
 from fastguide.schedules import Schedule
 from fastguide.workflows.backbone import Backbone, backbone_of
+from fastguide.workflows.loaded import Loaded, batch_arguments, require_arguments, takes
 from fastguide.workflows.loading import load_pipeline
 from fastguide.workflows.options import ModelOptions
 from fastguide.workflows.placement import GIB, place_for_calls
@@ -31,67 +32,67 @@ LISTING_FILE, PLOT_FILE = "metadata.jsonl", "omega.png"
 MEMORY_AT_1024 = 6 * GIB
 
 
-def ready_to_sample(backbone: Backbone) -> PromptMemory:
-    """Puts the pipeline on its device, as far as it fits beside what is there already, for calls of `generate`."""
-    _place(backbone.pipe, backbone.device, backbone.offload, backbone.size)
-    return remember_prompts(backbone.pipe)
+def place(loaded: Loaded) -> None:
+    """Puts the pipeline on its device, as far as it fits beside what is there already."""
+    pipe = loaded.pipe
+    place_for_calls(pipe, loaded.device, loaded.offload, MEMORY_AT_1024 * max(loaded.size / 1024, 0.5) ** 2)
+    for saving in ("enable_slicing", *["enable_tiling"] * takes(pipe, "num_frames")):
+        with contextlib.suppress(AttributeError, NotImplementedError):  # not every VAE has it
+            getattr(pipe.vae, saving)()
 
 
-def _place(pipe: Any, device: torch.device, offload: str, size: int) -> None:
-    place_for_calls(pipe, device, offload, MEMORY_AT_1024 * max(size / 1024, 0.5) ** 2)
-    if hasattr(getattr(pipe, "vae", None), "enable_slicing"):
-        pipe.vae.enable_slicing()
+def ready_to_sample(loaded: Loaded) -> PromptMemory:
+    """For calls of `generate`."""
+    place(loaded)
+    return remember_prompts(loaded.pipe)
 
 
-def _size_options(backbone: Backbone) -> dict[str, Any]:
-    sizes = {"height": backbone.size, "width": backbone.size, "max_sequence_length": backbone.text_length}
-    return sizes | dict(backbone.family.call_options)
-
-
-def load_for_calls(model: str, device: torch.device, options: ModelOptions) -> tuple[Any, dict[str, Any]]:
-    """Any pipeline that takes a prompt, ready on its device, and the options that give its calls their size."""
+def load_for_calls(model: str, device: torch.device, options: ModelOptions) -> Loaded:
+    """Any pipeline, in the host's memory."""
     pipe = load_pipeline(model, device, options, any_family=True)
     if type(pipe).__name__ in FAMILIES:
-        sizes = _size_options(backbone_of(pipe, device, options))
-    else:
-        sizes = dict.fromkeys(("height", "width"), options.resolution) | {
-            "max_sequence_length": options.max_sequence_length
-        }
-        sizes = {name: value for name, value in sizes.items() if value}
-    kind: type = type(pipe)
-    if lacking := {"prompt", "num_inference_steps", *sizes} - call_names(kind)[1]:
-        raise TypeError(f"{type(pipe).__name__} takes no {', '.join(sorted(lacking))}: calibrate it from Python")
-    _place(pipe, device, "none" if device.type == "cpu" else options.offload, sizes.get("height", 1024))
-    return pipe, sizes
+        return backbone_of(pipe, device, options)
+    offload = "none" if device.type == "cpu" else options.offload
+    return Loaded(pipe, device, options.resolution, options.max_sequence_length, offload)
 
 
-def negative_prompt_for(backbone: Backbone, schedule: Schedule, given: str | None) -> str:
+def load_text_to_image(model: str, options: ModelOptions) -> Loaded:
+    loaded = load_for_calls(model, default_device(), options)
+    require_arguments(loaded.pipe, "prompt", "num_inference_steps", *loaded.call_options)
+    if type(loaded.pipe).__name__ not in FAMILIES and takes(loaded.pipe, "num_frames"):
+        raise TypeError(f"this command takes text-to-image pipelines, and {type(loaded.pipe).__name__} makes videos")
+    return loaded
+
+
+def negative_prompt_for(loaded: Loaded, schedule: Schedule | None, given: str | None) -> str | None:
     """The one that is given, or else the schedule's own, or else the pipeline's."""
-    choices = given, schedule.provenance.negative_prompt, call_default(backbone.pipe, "negative_prompt"), ""
-    return next(choice for choice in choices if choice is not None)
+    if not takes(loaded.pipe, "negative_prompt"):
+        require_arguments(loaded.pipe, *["negative_prompt"] * bool(given))
+        return None
+    own = call_default(loaded.pipe, "negative_prompt"), "" if isinstance(loaded, Backbone) else None
+    return next(
+        (text for text in (given, schedule and schedule.provenance.negative_prompt, *own) if text is not None), None
+    )
 
 
 def generate(
-    backbone: Backbone,
-    schedule: Schedule,
+    loaded: Loaded,
+    schedule: Schedule | None,
     prompts: Sequence[str],
     seeds: Sequence[int],
     record: bool = False,
-    plan: Plan | None = None,
+    planning: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> tuple[list[Any], Report]:
-    """PIL images. Each has a seed of its own, so neither the batch nor the device changes its noise."""
-    options = {name: value for name, value in options.items() if value is not None}
-    with guide(backbone.pipe, omega=schedule, plan=plan, record=record) as report:
-        pixels = backbone.pipe(
-            list(prompts),
-            generator=[torch.Generator().manual_seed(seed) for seed in seeds],
-            output_type="np",
-            **_size_options(backbone) | options,
-        ).images
+    """PIL images. `planning` has the `plan` and `max_error` of `fg.guide`."""
+    arguments = batch_arguments(loaded.pipe, prompts, seeds, loaded.call_options | options)
+    with guide(loaded.pipe, omega=schedule, record=record, **planning or {}) as report:
+        pixels = loaded.pipe(**arguments, output_type="np")[0]
+    if pixels.ndim != 4:
+        raise TypeError(f"this command takes text-to-image pipelines, and {type(loaded.pipe).__name__} is none")
     if not torch.from_numpy(pixels).isfinite().all():
         raise FloatingPointError("the pipeline returned NaN: try another --dtype")
-    return backbone.pipe.numpy_to_pil(pixels), report
+    return loaded.pipe.numpy_to_pil(pixels), report
 
 
 def file_name(index: int, prompt: str) -> str:
@@ -110,8 +111,8 @@ def check_sample_folder(out: Path, prompts: Sequence[str]) -> None:
 
 
 def write_samples(
-    backbone: Backbone,
-    schedule: Schedule,
+    loaded: Loaded,
+    schedule: Schedule | None,
     prompts: Sequence[str],
     out: Path,
     seed: int,
@@ -119,31 +120,38 @@ def write_samples(
     num_inference_steps: int | None = None,
     negative_prompt: str | None = None,
     facts: Mapping[str, Any] | None = None,
-    plan: Plan | None = None,
+    planning: Mapping[str, Any] | None = None,
 ) -> None:
     """Image `i` has the seed `seed + i`. With its `metadata.jsonl`, the folder is a data set that `score` reads.
 
-    Each image's line there says how it was made, with any further `facts`.
+    Each image's line there says how it was made, with any further `facts`. Without a schedule the pipeline's own
+    guidance stands, and there is no plot.
     """
-    ready_to_sample(backbone)
-    steps = num_inference_steps or call_default(backbone.pipe, "num_inference_steps")
-    negative = negative_prompt_for(backbone, schedule, negative_prompt)
+    ready_to_sample(loaded)
+    steps = num_inference_steps or call_default(loaded.pipe, "num_inference_steps")
+    negative = negative_prompt_for(loaded, schedule, negative_prompt)
     facts = {"schedule": repr(schedule), "steps": steps, "negative_prompt": negative} | dict(facts or {})
     curves: dict[str, list[torch.Tensor]] = {}
     for first in tqdm(range(0, len(prompts), batch_size), desc="sampling", unit="batch"):
         batch = prompts[first : first + batch_size]
         seeds = range(seed + first, seed + first + len(batch))
         images, report = generate(
-            backbone, schedule, batch, seeds, True, plan, num_inference_steps=steps, negative_prompt=negative
+            loaded,
+            schedule,
+            batch,
+            seeds,
+            schedule is not None,
+            planning,
+            num_inference_steps=steps,
+            negative_prompt=negative,
         )
         # The first batch creates the listing, so a second run that has started in this folder stops here.
         with (out / LISTING_FILE).open("a" if first else "x") as listing:
-            for prompt, own_seed, image, weights in zip(
-                batch, seeds, images, torch.stack(report.weights, 1), strict=True
-            ):
+            for row, (prompt, own_seed, image) in enumerate(zip(batch, seeds, images, strict=True)):
                 with replacing(out / (name := file_name(own_seed - seed, prompt))) as temporary:
                     image.save(temporary)
                 print(json.dumps({"file_name": name, "text": prompt, "seed": own_seed} | facts), file=listing)
-                if prompt in curves or len(curves) < PLOTTED_PROMPTS:
-                    curves.setdefault(prompt, []).append(weights)
-    plot_omega(report.times, {prompt: torch.stack(runs, 1) for prompt, runs in curves.items()}, out / PLOT_FILE)
+                if report.weights and (prompt in curves or len(curves) < PLOTTED_PROMPTS):
+                    curves.setdefault(prompt, []).append(torch.stack(report.weights)[:, row])
+    if curves:
+        plot_omega(report.times, {prompt: torch.stack(runs, 1) for prompt, runs in curves.items()}, out / PLOT_FILE)

@@ -12,6 +12,8 @@ from fastguide.runtime import hub
 from fastguide.runtime.extras import require
 from fastguide.workflows.options import ModelOptions
 
+FLOAT32_ONLY = [["diffusers", "AutoencoderKLWan"]]  # as its makers' own examples load it
+
 
 def _folder_or_repository(model: str) -> str:
     """A bare `owner/name` is the Hub's, as everywhere in diffusers, unless `owner` is a folder here."""
@@ -69,7 +71,8 @@ def load_pipeline(model: str, device: torch.device, options: ModelOptions, any_f
         kind = str(index.get("_class_name"))
         family = FAMILIES.get(kind) if any_family else text_to_image_family(kind)
         absent = {part: None for part, entry in index.items() if entry == [None, None]}
-        pipe = DiffusionPipeline.from_pretrained(name, dtype=dtypes(family, device, options.dtype), **absent)
+        exact = {part: torch.float32 for part, entry in index.items() if entry in FLOAT32_ONLY}
+        pipe = DiffusionPipeline.from_pretrained(name, dtype=dtypes(family, device, options.dtype) | exact, **absent)
     if lora:
         _add_lora(pipe, lora, options.lora_scale)
     pipe.set_progress_bar_config(disable=True)

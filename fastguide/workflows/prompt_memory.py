@@ -1,7 +1,6 @@
 """Running a pipeline's text encoders once for prompts that it is called with again."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +10,12 @@ REMEMBERED_CALLS = 2
 
 
 class PromptMemory:
-    """Stands in for a pipeline's `encode_prompt`. It must be given texts, and not tensors."""
+    """Stands in for a pipeline's `encode_prompt`. It must be given texts, and not tensors.
 
-    def __init__(self, encode: Callable[..., Any]) -> None:
+    A pipeline that has no such method never calls it.
+    """
+
+    def __init__(self, encode: Any) -> None:
         self.encode = encode
         self.known: dict[str, Any] = {}
         self.finished = 0.0  # on the clock of `time.perf_counter`, when the latest prompts were ready
@@ -30,5 +32,5 @@ class PromptMemory:
 
 
 def remember_prompts(pipe: Any) -> PromptMemory:
-    pipe.encode_prompt = memory = PromptMemory(pipe.encode_prompt)
+    pipe.encode_prompt = memory = PromptMemory(getattr(pipe, "encode_prompt", None))
     return memory
