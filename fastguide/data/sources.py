@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from fastguide.data.archives import TAR_SUFFIXES, tar_samples
 from fastguide.data.listings import holds_images, json_samples, table_samples
@@ -12,8 +12,6 @@ from fastguide.data.pairs import paired_samples
 from fastguide.data.samples import Sample, Source, digest_of, require_file
 from fastguide.data.tables import READERS
 from fastguide.runtime.outputs import is_output
-
-T = TypeVar("T")
 
 
 class Part(NamedTuple):
@@ -83,6 +81,6 @@ def empty(source: Source) -> ValueError:
     return ValueError(f"{source} is empty: it holds no images in a layout that can be read")
 
 
-def in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def in_batches[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     return iter(lambda: list(itertools.islice(iterator, size)), [])

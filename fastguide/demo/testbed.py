@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,6 @@ from fastguide.sampling.flow import Velocity
 from fastguide.schedules import NetworkSchedule
 from fastguide.step.calls import Weight
 from fastguide.training.loop import train
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class Images(NamedTuple):
@@ -65,7 +63,9 @@ def flow_loss(model: nn.Module, pixels: Tensor, cond: Tensor) -> Tensor:
     return F.mse_loss(model(noise.lerp(pixels, s.view(-1, 1, 1, 1)), s, cond), pixels - noise)  # Eq. 2
 
 
-def fit(model: Model, loss: Callable[[Model, Tensor, Tensor], Tensor], data: Images, steps: int, name: str) -> Model:
+def fit[Model: nn.Module](
+    model: Model, loss: Callable[[Model, Tensor, Tensor], Tensor], data: Images, steps: int, name: str
+) -> Model:
     """Trains `model` on batches of 128, and returns it frozen."""
     adam = torch.optim.AdamW(model.to(data.pixels.device).parameters(), fused=True)
     rates = torch.optim.lr_scheduler.OneCycleLR(adam, 2e-3, total_steps=steps, pct_start=0.15)

@@ -6,15 +6,13 @@ accelerate does the work, and is imported only where there are several.
 import datetime
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fastguide.runtime.extras import require
-
-T = TypeVar("T")
 
 # One process may encode a data set or finish its share of an evaluation for hours while the others wait. NCCL's own
 # limit is ten minutes. A process that dies keeps nobody waiting, since the launcher then ends the rest.
@@ -59,7 +57,7 @@ def mean(value: Tensor) -> Tensor:
     return reduce(value, "mean")
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's `value`, by rank."""
     if count() == 1:
         return [value]
@@ -74,7 +72,7 @@ def wait() -> None:
         _state().wait_for_everyone()
 
 
-def on_first(action: Callable[[], T]) -> T:
+def on_first[T](action: Callable[[], T]) -> T:
     """Runs `action` in the first process. All get its result, or its error."""
     if count() == 1:
         return action()

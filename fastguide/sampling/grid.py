@@ -4,12 +4,10 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from torch import Tensor
 
 Span = tuple[float, float]  # a step's s and t
-Time = TypeVar("Time", float, Tensor)
 Numbers = Iterable[float] | Tensor
 
 
@@ -55,7 +53,7 @@ def grid_from_sigmas(sigmas: list[float], exploding: bool) -> Grid:
     return Grid([1 / (1 + sigma) if exploding else max(1 - sigma, 0.0) for sigma in sigmas], sigmas, exploding)
 
 
-def shifted(time: Time, shift: float) -> Time:
+def shifted[Time: (float, Tensor)](time: Time, shift: float) -> Time:
     """diffusers' shift of a time. `1 / shift` undoes it."""
     return time / (time + shift * (1 - time))
 

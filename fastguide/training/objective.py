@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from fastguide.training.settings import Settings
 Reward = Callable[[Tensor, Any], Tensor]
 Features = Callable[[Tensor], Tensor]
 Tensors = dict[str, Tensor]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # An objective's batch is a NamedTuple of tensors. A field's type says what to blame for a NaN in it.
 Batch = tuple[Tensor, ...]
@@ -44,7 +43,7 @@ class Task:
     backend: str
     progress: bool = False  # whether this process shows any
 
-    def compiled(self, function: Function) -> Function:
+    def compiled[Function: Callable[..., Any]](self, function: Function) -> Function:
         return torch.compile(function, fullgraph=True, dynamic=False) if self.compile else function  # type: ignore[return-value]
 
 
