@@ -20,7 +20,7 @@ def _labels(count, held_out):
     return torch.arange(count, device=DEVICE) % 5 * 2 + held_out
 
 
-def calibrated(backbone, call, samples=SAMPLES):
+def calibrated(backbone, call, samples=1):
     plan, labels = fg.Plan(), _labels(samples, False)
     backbone.sample(call, backbone.start(call, labels, 0), labels, calibrate=plan)
     return plan

@@ -106,7 +106,8 @@ def _interval(values, sign=""):
 
 
 def _honest(row):
-    return f"{sum(0.5 <= a / max(b, 1e-9) <= 2 for a, b in zip(row['estimate'], row['error'], strict=True))} of {len(row['error'])}"
+    ratios = torch.tensor(row["estimate"]) / torch.tensor(row["error"])
+    return f"{int(((ratios >= 0.5) & (ratios <= 2)).sum())} of {len(ratios)}"
 
 
 def _median(values):
@@ -147,8 +148,8 @@ def publish(results):
     ]
     lines = [
         f"# Results: plans on `{cifar.MODEL}`\n",
-        "Written by `python -m benchmarks.plans.pretrained`. [The method](../plans.md#how-it-was-measured). Figures are "
-        f"the mean PSNR to the stock picture in dB over {PICTURES} seeds, with 95% intervals. The lead's is paired.\n",
+        "Written by `python -m benchmarks.plans.pretrained`. [The method](../plans.md#how-it-was-measured). Figures "
+        f"are the mean PSNR to the stock picture in dB over {PICTURES} seeds, with 95% intervals, the lead's paired.\n",
         "![Stock pictures, the plan's, and those of fewer steps](pretrained.png)\n",
         *report.table(["sampler", "passes", "learned from", "plan", "best peer", "lead", *estimates], rows),
         f"\n## Few steps\n\nAt `speed=3` and the default `max_error`, over {PICTURES // 2} seeds.\n",

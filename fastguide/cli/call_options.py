@@ -22,12 +22,12 @@ _OPTIONS = [
         "assignments",
         multiple=True,
         metavar="NAME=VALUE",
-        help="Any other argument of the call, as JSON or text. One whose name ends in image is a file. May be repeated.",
+        help="Any other argument of the call, as JSON or text. An image is a file. May be repeated.",
     ),
     click.option(
         "--scheduler",
         metavar="CLASS[,NAME=VALUE...]",
-        help="One of diffusers', such as DPMSolverMultistepScheduler,use_karras_sigmas=true.  [default: the pipeline's]",
+        help="Such as DPMSolverMultistepScheduler,use_karras_sigmas=true.  [default: the pipeline's]",
     ),
 ]
 

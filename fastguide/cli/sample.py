@@ -22,7 +22,7 @@ SCHEDULE_HELP = (
 @click.option(
     "--schedule",
     "notation",
-    help=f"{SCHEDULE_HELP}  [default: {DEFAULT_SCHEDULE} for the families that can be trained on, or else the pipeline's own]",
+    help=f"{SCHEDULE_HELP}  [default: {DEFAULT_SCHEDULE} for a family that `train` takes, or else the pipeline's own]",
 )
 @click.option("--strength", type=float, help="From 0 (closest to the data) to 1.  [default: the schedule's own]")
 @click.option("--negative-prompt", help="[default: the schedule's own, or else the pipeline's]")

@@ -6,15 +6,19 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastguide.hosts.standins import stand_in
-from fastguide.plans.course import MAX_STEPS, Unplannable
-from fastguide.plans.dry_run import LinearPart, OwnNoise, linear_part
+from fastguide.plans.course import MAX_STEPS, Unplannable, denoising
+from fastguide.plans.dry_run import OwnNoise, linear_part
+from fastguide.plans.planner import Planner
+from fastguide.sampling.coefficients import recorded_output
 from fastguide.sampling.grid import Grid, grid_from_sigmas
 from fastguide.sampling.guidance import Guidance
 from fastguide.sampling.step import Step, make_steps
+from fastguide.sampling.trajectory import Sampler
 from fastguide.step.linear import Prediction
 
 # Runs a sampler on the CPU, from a state and with a function from a state and its sigma to the denoised latents.
@@ -25,7 +29,8 @@ _known: dict[Hashable, "Calls"] = {}
 
 class Calls(NamedTuple):
     grid: Grid  # with a step for each call of the model
-    linear: LinearPart
+    sampler: Sampler
+    forms: list[Prediction]  # from each call's state and denoised latents to the output that `sampler` takes
 
 
 def steps_by_sigma(guidance: Guidance, grid: Grid) -> Callable[[float], Step]:
@@ -41,15 +46,28 @@ def steps_by_sigma(guidance: Guidance, grid: Grid) -> Callable[[float], Step]:
     return step_at
 
 
-def rehearsal(sampler: Callable[..., Tensor], model: Any, sigmas: Tensor, options: dict[str, Any]) -> Rehearsal:
-    """One that shows no progress, calls no callback, and leaves the caller's noise sampler alone."""
-    quiet = {name: value for name, value in options.items() if name != "callback"}
+def rehearsal(
+    sampler: Callable[..., Tensor],
+    model: Any,
+    sigmas: Tensor,
+    options: dict[str, Any],
+    tell: Callable[[Tensor, Tensor, dict[str, Any]], None] = lambda *_: None,
+) -> Rehearsal:
+    """One that shows no progress, calls no callback, and leaves the caller's noise sampler alone.
+
+    `tell` gets each call's state, answer and further arguments, for a sampler that reads more than the answer.
+    """
+    quiet = {name: None if name == "callback" else value for name, value in options.items()}
     quiet |= {"disable": True} if "disable" in inspect.signature(sampler).parameters or "disable" in options else {}
 
     def run(x: Tensor, denoise: Callable[[Tensor, float], Tensor]) -> Tensor:
-        noise = {"noise_sampler": lambda *_: torch.randn_like(x)} if options.get("noise_sampler") else {}
-        seen = stand_in(model, __call__=lambda state, sigma, **_: denoise(state, first_of(sigma)))
-        return sampler(seen, x, sigmas.to("cpu", torch.float32, copy=True), **quiet | noise)
+        def call(state: Tensor, sigma: Tensor, **extra: Any) -> Tensor:
+            tell(state, denoised := denoise(state, first_of(sigma)), extra)
+            return denoised
+
+        own = {name: dict(value) if type(value) is dict else value for name, value in quiet.items()}
+        own |= {"noise_sampler": lambda *_: torch.randn_like(x)} if options.get("noise_sampler") else {}
+        return sampler(stand_in(model, __call__=call), x, sigmas.to("cpu", torch.float32, copy=True), **own)
 
     return run
 
@@ -78,27 +96,32 @@ def _sigmas(run: Rehearsal, ndim: int) -> list[float]:
     return found
 
 
-def calls_of(
-    run: Rehearsal, grid: Grid, ndim: int, forms: Callable[[Grid], list[Prediction]], key: Hashable | None
-) -> Calls:
-    """Of a run over `grid`. `forms` gives what the linear part is to take. The result is kept under `key`, if given."""
-    if (calls := _known.get(key := key and (key, tuple(grid.sigmas), grid.exploding, ndim))) is not None:
+def _forms(grid: Grid, output: str) -> list[Prediction]:
+    of_input, of_output = denoising(output, np.array(grid.times[:-1]))
+    scales = (1 + grid.exploding * np.array(grid.sigmas[:-1]) ** 2) ** -0.5
+    return list(map(Prediction, (-of_input * scales / of_output).tolist(), (1 / of_output).tolist()))
+
+
+def calls_of(run: Rehearsal, grid: Grid, ndim: int, planner: Planner, key: Hashable | None) -> Calls:
+    """Of a run over `grid`. The result is kept under `key`, if there is one."""
+    output = planner.output_or(recorded_output("denoised", grid))
+    if (calls := _known.get(key := key and (key, tuple(grid.sigmas), output, ndim))) is not None:
         return calls
     sigmas = _sigmas(run, ndim)
     own = grid_from_sigmas([*sigmas, grid.sigmas[-1]], grid.exploding)
 
-    def loop(first: Tensor, output: Callable[[Tensor], Tensor]) -> Tensor:
-        expected = zip(sigmas, forms(own), strict=True)
+    def loop(first: Tensor, unit: Callable[[Tensor], Tensor]) -> Tensor:
+        expected = zip(sigmas, _forms(own, output), strict=True)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
             planned, form = next(expected, (math.nan, None))
             if form is None or not math.isclose(sigma, planned, rel_tol=1e-5):
                 raise ValueError("it chooses its steps by the latents")
-            return (output(x) - form.state * x) / form.output
+            return (unit(x) - form.state * x) / form.output
 
         return run(first, denoise)
 
-    calls = Calls(own, linear_part(loop, len(sigmas), ndim))
+    calls = Calls(own, Sampler(linear_part(loop, len(sigmas), ndim), output=output), _forms(own, output))
     if key is not None:
         if len(_known) >= KEPT:
             _known.clear()

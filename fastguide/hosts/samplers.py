@@ -12,12 +12,10 @@ from fastguide.hosts.standins import stand_in
 from fastguide.plans.course import Unplannable
 from fastguide.plans.plan import Plan
 from fastguide.plans.planner import Planner
-from fastguide.sampling.coefficients import coefficients
 from fastguide.sampling.grid import Grid, make_grid
 from fastguide.sampling.guidance import Guidance, Omega
 from fastguide.sampling.report import Report
-from fastguide.sampling.trajectory import Sampler, Trajectory
-from fastguide.step.linear import Prediction
+from fastguide.sampling.trajectory import Trajectory
 from fastguide.step.rules import GuidanceRule
 
 Denoiser = Callable[..., Tensor]
@@ -52,10 +50,6 @@ def guide_sampler(
     return GuidedSampler(sampler, Guidance(omega, rule), record, variance_exploding, report)
 
 
-def _slopes(grid: Grid) -> list[Prediction]:
-    return [coefficients("denoised", grid, index).slope for index in range(len(grid.times) - 1)]
-
-
 @dataclass(frozen=True)
 class GuidedSampler:
     sampler: Callable[..., Any]
@@ -74,7 +68,7 @@ class GuidedSampler:
         if calls := self._calls(model, x, sigmas, grid, options):
             trajectory = Trajectory(guidance, calls.grid, "denoised", report, weights)
             trajectory.steps = [replace(step, rows=None) for step in trajectory.steps]  # `uncond` takes whole batches
-            trajectory.begin(functools.partial(trajectory.course, Sampler(calls.linear), x, [x.dtype]))
+            trajectory.begin(functools.partial(trajectory.course, calls.sampler, x, [x.dtype]), calls.forms)
         step_at, index = functools.cache(lambda: steps_by_sigma(guidance, grid)), -1
 
         def denoise(state: Tensor, sigma: Tensor, **extra: Any) -> Tensor:
@@ -114,7 +108,7 @@ class GuidedSampler:
             return None
         key = (plain := plain_options(options)) and (self.sampler, plain)
         try:
-            return calls_of(rehearsal(self.sampler, model, sigmas, options), grid, x.ndim, _slopes, key)
+            return calls_of(rehearsal(self.sampler, model, sigmas, options), grid, x.ndim, planner, key)
         except Unplannable as reason:
             planner.decline(reason)
             return None

@@ -16,6 +16,20 @@ class Unplannable(Exception):
     """Why a call can be neither recorded nor planned. It then runs as stock."""
 
 
+def levels(output: str, times: Array) -> tuple[Array, Array]:
+    """How much of the data, and how much of the noise, the input of a model with this output holds at these times."""
+    norm = 1 if output == "velocity" else np.hypot(times, 1 - times)
+    return times / norm, (1 - times) / norm
+
+
+def denoising(output: str, times: Array) -> tuple[Array, Array]:
+    """The weights of that input and of the output g in the denoised picture."""
+    data, noise = (level.clip(min=1e-6) for level in levels(output, times))
+    one = np.ones_like(data)
+    kinds = {"velocity": (one, noise), "v_prediction": (data, noise), "sample": (0 * one, -one)}
+    return kinds.get(output, (1 / data, noise / data))
+
+
 @dataclass(frozen=True, eq=False)
 class Course:
     """N calls of the model, here called steps. Step k runs it on `scales[k]` times state k, for the guided output g_k.
@@ -47,17 +61,11 @@ class Course:
 
     @property
     def levels(self) -> tuple[Array, Array]:
-        """[N] each: how much of the data, and how much of the noise, the model's input holds."""
-        norm = 1 if self.output == "velocity" else np.hypot(self.times, 1 - self.times)
-        return self.times / norm, (1 - self.times) / norm
+        return levels(self.output, self.times)
 
     @property
     def denoising(self) -> tuple[Array, Array]:
-        """[N] each: the weights of the model's input and of g in the denoised picture."""
-        data, noise = (level.clip(min=1e-6) for level in self.levels)
-        one = np.ones_like(data)
-        kinds = {"velocity": (one, noise), "v_prediction": (data, noise), "sample": (0 * one, -one)}
-        return kinds.get(self.output, (1 / data, noise / data))
+        return denoising(self.output, self.times)
 
     @property
     def renewable(self) -> Array:

@@ -42,7 +42,7 @@ class Expectation:
         size = np.sqrt(np.einsum("pii->pi", self.gram).clip(min=1e-24))[..., None]
         values, axes = np.linalg.eigh(self.gram / size / size.swapaxes(1, 2))
         roots = size * axes * np.sqrt(values.clip(min=0))[:, None]
-        return np.linalg.qr(roots.swapaxes(1, 2), mode="r").swapaxes(1, 2)
+        return np.asarray(np.linalg.qr(roots.swapaxes(1, 2), mode="r")).swapaxes(1, 2)
 
     def plus(self, covariance: Array) -> "Expectation":
         """With something unknown added to the outputs, which has this [P, N, N] covariance and moves the states."""
@@ -178,8 +178,8 @@ def expect(recordings: Sequence[Recording], course: Course) -> Expectation:
     if course.churn:
         gram = priors.steadied(gram, course, pooling @ elements)
     covered = np.any([recording.covers(course) for recording in recordings], 0)
-    responses = _responses(recordings, course, pooling)
-    expected = Expectation(gram, course.solver[:, 1:], *responses, covered, course.churn > 0, pool_of)
+    along, across, lasting = _responses(recordings, course, pooling)
+    expected = Expectation(gram, course.solver[:, 1:], along, across, lasting, covered, course.churn > 0, pool_of)
 
     # Each output also holds its rounding, which guidance amplifies. Outside the recording, outputs are a random walk.
     squares, earlier = np.einsum("pii->pi", gram)[:, 1::2], np.minimum.outer(*[np.arange(steps)] * 2)

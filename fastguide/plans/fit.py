@@ -39,7 +39,7 @@ def _regress(terms: Array, target: Array) -> Array:
     normal = terms @ terms.swapaxes(-1, -2)
     diagonal = np.einsum("...ii->...i", normal)
     diagonal += RIDGE * diagonal + 1e-30
-    return np.linalg.solve(normal, terms @ target[..., None]).swapaxes(-1, -2)
+    return np.asarray(np.linalg.solve(normal, terms @ target[..., None])).swapaxes(-1, -2)
 
 
 def fit(expected: Expectation, runs: Mask, checked: bool = False) -> Fit:
@@ -50,7 +50,7 @@ def fit(expected: Expectation, runs: Mask, checked: bool = False) -> Fit:
     difference is carried along, in a new direction for each, and ends up in the error.
     """
     (choices, steps), layout = runs.shape, NOISY if expected.noisy else DETERMINISTIC
-    known, count = 2 * steps + 1, runs.sum(1).max()
+    known, count = 2 * steps + 1, int(runs.sum(1).max())
     vectors = np.pad(expected.vectors, ((0, 0), (0, 0), (0, count)))
     pools, size = len(vectors), known + count
     terms = np.zeros((choices, pools, 1 + sum(layout), size))

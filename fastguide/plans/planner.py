@@ -1,8 +1,9 @@
 """What `plan=`, `calibrate=`, `speed=` and `max_error=` ask for, and so what becomes of each call."""
 
+import functools
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -39,6 +40,7 @@ class Planner:
             plan.require_recordings()
         self._plan = plan or calibrate or Plan()
         self.calibration = self._plan.calibration if self.learns else self._plan.calibration.snapshot()
+        self.say: Callable[[str], None] = functools.partial(warnings.warn, stacklevel=3)
         self._said: set[str] = set()
 
     @classmethod
@@ -57,18 +59,23 @@ class Planner:
         """Whether every call is the stock one, with nothing to learn."""
         return self.speed == 1 and not self.learns
 
+    def output_or(self, default: str) -> str:
+        """The kind of output to plan in, for a host that sees denoised latents and so can make any kind of them."""
+        recorded = (recording.course.output for recording in self.calibration.recordings)
+        return next((output for output in recorded if "velocity" not in (output, default)), default)
+
     def warn(self, kind: str, message: str) -> None:
         """Once for each kind."""
         if kind not in self._said:
             self._said.add(kind)
-            warnings.warn(message, stacklevel=2)
+            self.say(message)
 
     def decline(self, reason: Unplannable) -> None:
         outcome = "runs as stock" if self.serves else "is not recorded"
         self.warn("declined", f"fastguide can make no plan for this call, so it {outcome}: {reason}")
 
     def as_recorded(self, course: Course, former_names: Collection[tuple[str, bool]]) -> Course:
-        """`course` under a name that format 1 gave its guidance, if a recording has one. Those marked hid the weights."""
+        """`course` under a name that format 1 gave its guidance, if a recording has one. Some hid the weights."""
         for name, hidden in former_names:
             if any(recording.course.learned == name for recording in self.calibration.recordings):
                 return replace(course, learned=name, weights=course.weights * (not hidden))
@@ -82,7 +89,7 @@ class Planner:
             earlier = calibration.recording_of(course)
             if earlier or not calibration.is_full:
                 probes = earlier is None or earlier.probed < PROBED_SAMPLES
-                return Recorder(course, probes, earlier and earlier.basis, reserve)
+                return Recorder(course, probes, earlier.basis if earlier else None, reserve)
             raise Unplannable(f"the plan is full, with {len(calibration.recordings)} other kinds of call")
         if self.speed == 1:
             return None
@@ -111,9 +118,10 @@ class Planner:
     def note(self, forecaster: Forecaster) -> None:
         """Says so if a call has ended on more passes than its speed allows."""
         if 0 < forecaster.budget < forecaster.spent - 1e-6:
+            share = forecaster.spent / forecaster.router.course.passes.sum()
             self.warn(
                 "slower",
-                f"this call is too unlike those that the plan recorded, or too short, for a speed of {self.speed:g}, so "
-                f"it runs {forecaster.spent / forecaster.router.course.passes.sum():.0%} of its model passes to stay "
+                f"this call is too unlike those that the plan recorded, or too short, for a speed of {self.speed:g}, "
+                f"so it runs {share:.0%} of its model passes to stay "
                 f"within max_error={self.max_error:g}",
             )

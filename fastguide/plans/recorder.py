@@ -62,6 +62,7 @@ class Recorder:
         self.state: Tensor | None = None  # of the step whose probe is running
         self.output: Tensor | None = None  # of the step that was probed last, or of the first
         self.carried: Tensor | None = None
+        self.waiting: dict[int, tuple[list[Tensor], torch.device]] = {}
         self.sketch: Sketch | None = None
 
     def _sketch(self, index: int, sighting: Sighting, form: Prediction) -> Tensor:
@@ -96,11 +97,21 @@ class Recorder:
         size, self.carried = max(NUDGE, ABOVE_ROUNDING * self.course.rounding), None
         return direction.mul_(size * _rms(x)).add_(x).to(x.dtype)
 
+    def postpone(self, index: int, x: Tensor, guided: Tensor) -> None:
+        """Keeps what `nudged` needs in the host's memory, for a probe that is to run after the call."""
+        if index in self.probed:
+            self.waiting[index] = [latent.detach().to("cpu", copy=True) for latent in (x, guided)], x.device
+
+    def nudged_later(self, index: int, form: Prediction) -> Tensor:
+        (x, guided), device = self.waiting.pop(index)
+        return self.nudged(index, x.to(device), guided.to(device), form)
+
     @torch.no_grad()
     def observe_probe(self, index: int, sighting: Sighting, form: Prediction) -> None:
         """Also carries the nudge on to the next probe, as the sampler would if the response stayed as it is."""
         self.changes[index] = self._sketch(index, sighting, form) - self.seen[index]
-        assert self.state is not None and self.output is not None
+        assert self.state is not None
+        assert self.output is not None
         here, there = self.course.solver[[index, min((k for k in self.probed if k > index), default=-1)]]
         kept = there[0] / here[0] if here[0] else 0.0
         response = _output(sighting.x, sighting.guided, form).sub_(self.output).mul_((there - kept * here)[1:].sum())

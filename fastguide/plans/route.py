@@ -60,13 +60,13 @@ class Router:
         expected = expected.doubted(bend) if bend else expected
         forced = ~expected.covered & (limit < math.inf)
         forced[0] = True
-        outside = passes @ forced
+        outside = float(passes @ forced)
         if outside > passes[0]:  # they may take a quarter of the budget before the call slows down
-            budget = max(budget, outside + 0.75 * budget * (1 - outside / passes.sum()))
+            budget = max(budget, outside + 0.75 * budget * (1 - outside / float(passes.sum())))
         route = self._within(expected, first, forced, budget)
         if route.error <= limit:
             return route
-        budgets = np.append(np.arange(passes @ route.runs, passes.sum(), passes.max())[1:], passes.sum())
+        budgets = np.append(np.arange(float(passes @ route.runs), passes.sum(), passes.max())[1:], passes.sum())
         low, high, route = 0, len(budgets) - 1, self._within(expected, first, forced, math.inf)
         while low < high:
             middle = low + (high - low) // 3  # few more steps are usually enough

@@ -21,9 +21,9 @@ class Sketch:
             _, self.channels, frames, *_ = bands.as_planes(like).shape
             rings = np.tile(self.spectrum.rings.ravel(), frames)
         counts, rng = np.bincount(rings), np.random.default_rng(0)
-        most = max(max(SIZE // len(like), LEAST_FOR_A_SAMPLE) // (self.channels * np.count_nonzero(counts)), 4)
+        most = max(max(SIZE // len(like), LEAST_FOR_A_SAMPLE) // (self.channels * int((counts > 0).sum())), 4)
         drawn = [
-            rng.choice(np.flatnonzero(rings == ring), min(most, n), replace=False) for ring, n in enumerate(counts)
+            rng.choice(np.flatnonzero(rings == ring), min(most, int(n)), replace=False) for ring, n in enumerate(counts)
         ]
         chosen = np.sort(np.concatenate(drawn))
         self.places, rings = torch.from_numpy(chosen).to(like.device, non_blocking=like.is_cuda), rings[chosen]

@@ -59,7 +59,7 @@ def _is_count(value: Any, least: int, most: int) -> bool:
 
 
 def _recording(number: int, entry: dict[str, Any], arrays: dict[str, Array]) -> Recording:
-    parts = {name: arrays[f"{number}.{name}"].astype(np.float64) for name in _shapes(0, 0, 0)}
+    parts: dict[str, Any] = {name: arrays[f"{number}.{name}"].astype(np.float64) for name in _shapes(0, 0, 0)}
     shapes = _shapes(entry["steps"], 1 if parts["elements"].size == 1 else BANDS, entry["channels"])
     sound = (
         all(part.shape == shapes[name] and np.isfinite(part).all() for name, part in parts.items())

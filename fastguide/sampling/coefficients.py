@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 from fastguide.sampling.grid import Grid
 from fastguide.step.linear import Prediction
 
-# "velocity" points to the data, as in the paper, and "flow" to the noise, as in diffusers. The next three are diffusers'
-# names on variance-exploding sigmas, and "denoised" is k-diffusion's output on sigmas of either sort.
+# "velocity" points to the data, as in the paper, and "flow" to the noise, as in diffusers. The next three are
+# diffusers' names on variance-exploding sigmas, and "denoised" is k-diffusion's output on sigmas of either sort.
 Predicts = Literal["velocity", "flow", "epsilon", "v_prediction", "sample", "denoised"]
 
 

@@ -1,4 +1,4 @@
-"""`omega` and `rule` as one record, whatever form `omega` came in. It knows each step's weight before the loop starts."""
+"""`omega` and `rule` as one record, whatever form `omega` came in. It knows the weights before the loop starts."""
 
 import math
 from collections.abc import Callable, Sequence

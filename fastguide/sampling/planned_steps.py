@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -63,7 +63,6 @@ class PlannedSteps:
         self.trajectory, self.next = trajectory, 0
         self.given: Tensor | None = None  # some elements of the latest state that the loop was given
         self.noise = np.zeros(len(trajectory.steps))
-        self.waiting: dict[int, list[Tensor]] = {}  # the state and the output of each step that is yet to be probed
         self.result: Tensor | None = None
         self.version: int | None = None  # of `result`, which tensors of inference mode do not have
         self.handed_out = False  # whether the loop has a nudged state
@@ -89,7 +88,9 @@ class PlannedSteps:
         # these steps only hands out a state, and the last hands back the result.
         probed = sorted(trajectory.recorder.probed) if trajectory.recorder else []
         for index, following in zip([len(steps) - 1, *probed], [*probed, len(steps)], strict=True) if probed else ():
-            step = PlannedStep(**vars(steps[index]) | {"log": None}, advance=functools.partial(self._probe, following))
+            step = PlannedStep(
+                **vars(replace(steps[index], log=None)), advance=functools.partial(self._probe, following)
+            )
             step.end_at(trajectory.grid.sigmas[following], trajectory.grid.times[following])
             yield step
 
@@ -141,14 +142,13 @@ class PlannedSteps:
     def _record(self, step: Step, x: Tensor, cond: Tensor, guided: Tensor) -> None:
         if recorder := self.trajectory.recorder:
             recorder.observe(step.index, Sighting(x, cond, guided), step.coefficients.slope)
-            if step.index in recorder.probed:
-                self.waiting[step.index] = [latent.detach().to("cpu", copy=True) for latent in (x, guided)]
+            recorder.postpone(step.index, x, guided)
 
     def _conclude(self, result: Tensor) -> None:
         if (recorder := self.trajectory.recorder) and self.noise.any():  # so that no later run of this loop jumps
             recorder.course = recorder.course.with_noise(self.noise, bands.as_planes(result).shape[1])
-        self.result = result.clone() if self.waiting else None
-        if not self.waiting:
+        self.result = result.clone() if recorder and recorder.waiting else None
+        if self.result is None:
             self.trajectory.end()
 
     def _probe(
@@ -159,9 +159,8 @@ class PlannedSteps:
             guided = Step.combine(step, x, cond, uncond) if guided is None else guided
             recorder.observe_probe(step.index, Sighting(x, cond, guided), step.coefficients.slope)
         self.handed_out = True
-        if self.waiting and recorder:
-            state, output = (latent.to(x.device) for latent in self.waiting.pop(following))
-            return recorder.nudged(following, state, output, self.trajectory.forms[following])
+        if recorder and recorder.waiting:
+            return recorder.nudged_later(following, self.trajectory.forms[following])
         result, self.result = self.result, None
         assert result is not None
         self.trajectory.end()

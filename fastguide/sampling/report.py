@@ -21,7 +21,7 @@ class Report:
     @property
     def plan(self) -> Plan | None:
         """The plan that was given, or all that has been learned so far. Later calls do not change it."""
-        return self.planner and self.planner.plan
+        return self.planner.plan if self.planner else None
 
     def show(self, call: "Report") -> None:
         """Takes on the figures of a call that has ended. Each call counts by itself, since threads share a report."""

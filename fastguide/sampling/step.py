@@ -120,8 +120,20 @@ def make_steps(
     """One for each span of `grid`, which may be a part of a run that began at the time `start`."""
     spans = grid.forward_spans()
     weights = guidance.along(spans, min(grid.times) if start is None else start)
-    ends = [(*grid.times[i : i + 2], *grid.sigmas[i : i + 2]) for i in range(len(spans))]
+    times, sigmas = grid.times, grid.sigmas
     return [
-        Step(i, *ends[i], *weights[i], span, coefficients(predicts, grid, i), guidance, log)  # type: ignore[call-arg]
-        for i, span in enumerate(spans)
+        Step(
+            i,
+            times[i],
+            times[i + 1],
+            sigmas[i],
+            sigmas[i + 1],
+            omega,
+            rows,
+            span,
+            coefficients(predicts, grid, i),
+            guidance,
+            log,
+        )
+        for i, ((omega, rows), span) in enumerate(zip(weights, spans, strict=True))
     ]

@@ -28,7 +28,7 @@ from fastguide.schedules import BoundSchedule
 from fastguide.step.linear import Prediction
 
 Model = Callable[[Tensor], tuple[Tensor, Tensor | None]]  # cond and uncond, at a state of the current step
-Look = Callable[[Tensor | None], Sighting | None]  # at a nudged state, or at the current one
+Look = Callable[[Tensor], Sighting | None]  # runs a step's model again, on a nudged state
 
 
 class Sampler(NamedTuple):
@@ -54,6 +54,7 @@ class Trajectory:
         self.forecaster: Forecaster | None = None
         self.recorder: Recorder | None = None
         self.forms = [step.coefficients.slope for step in self.steps]
+        self.looks: dict[int, Look] = {}  # for the postponed probes
         self.backbone: dict[str, Any] | None = None
 
     @property
@@ -146,29 +147,40 @@ class Trajectory:
             return forecaster.answer(index, x, fresh, self.forms[index])
         cond, uncond = model(x)
         weight = step.weight(x, cond, uncond)
-        guided = step.at(weight, x, cond, uncond)
 
-        def look(nudged: Tensor | None) -> Sighting:
-            if nudged is None:
-                return Sighting(x, cond, guided)
+        def look(nudged: Tensor) -> Sighting:
             outputs = model(nudged)
             return Sighting(nudged, outputs[0], step.at(weight, nudged, *outputs))
 
-        return self.answer_guided(index, x, guided, look)
+        guided = step.at(weight, x, cond, uncond)
+        return self.answer_guided(index, Sighting(x, cond, guided), look)
 
-    def answer_guided(self, index: int, x: Tensor, guided: Tensor, look: Look) -> Tensor:
-        """The same for a host that has called its model and guided by itself. Unless the step `runs`, `guided` is unused."""
+    def answer_guided(self, index: int, seen: Sighting, look: Look, postpone: bool = True) -> Tensor:
+        """The same for a host that has guided by itself. Of `seen`, a step that does not run needs only the state.
+
+        Probes are postponed to the `end`, where they cannot disturb a model or a patch that has a state, unless the
+        host can `look` only now.
+        """
+        x, _, guided = seen
         if forecaster := self._planned(index):
             fresh = Outputs(guided, None, 0.0, self.forms[index]) if forecaster.runs(index) else None
             return forecaster.answer(index, x, fresh, self.forms[index]).to(guided.dtype)
-        if (recorder := self.recorder) and index < len(recorder.course.times):
-            form = self.forms[index]
-            recorder.observe(index, look(None) or Sighting(x, guided, guided), form)
-            if index in recorder.probed:
+        if self.records(index) and (recorder := self.recorder):
+            recorder.observe(index, seen, form := self.forms[index])
+            if index in recorder.probed and postpone:
+                recorder.postpone(index, x, guided)
+                self.looks[index] = look
+            elif index in recorder.probed:
                 guided = guided.clone()  # a CUDA graph writes its next output over the original
-                if probe := look(recorder.nudged(index, x, guided, form)):
-                    recorder.observe_probe(index, probe, form)
+                self._probe(recorder, index, look, recorder.nudged(index, x, guided, form))
         return guided
+
+    def records(self, index: int) -> bool:
+        return self.recorder is not None and index < len(self.recorder.course.times)
+
+    def _probe(self, recorder: Recorder, index: int, look: Look, nudged: Tensor) -> None:
+        if sighting := look(nudged):
+            recorder.observe_probe(index, sighting, self.forms[index])
 
     def abandon(self, reason: Unplannable) -> None:
         """Lets the rest of the call run as it is, and records nothing."""
@@ -184,6 +196,8 @@ class Trajectory:
             self.report.error = math.hypot(self.report.error, forecaster.error)
             planner.note(forecaster)
         elif planner and recorder and recorder.seen:
+            for index in sorted(self.looks):
+                self._probe(recorder, index, self.looks.pop(index), recorder.nudged_later(index, self.forms[index]))
             try:
                 planner.learn(recorder.finish(), self.backbone)
             except Unplannable as reason:

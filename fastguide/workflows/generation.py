@@ -71,7 +71,8 @@ def negative_prompt_for(loaded: Loaded, schedule: Schedule | None, given: str | 
         return None
     own = call_default(loaded.pipe, "negative_prompt"), "" if isinstance(loaded, Backbone) else None
     return next(
-        (text for text in (given, schedule and schedule.provenance.negative_prompt, *own) if text is not None), None
+        (text for text in (given, schedule.provenance.negative_prompt if schedule else None, *own) if text is not None),
+        None,
     )
 
 

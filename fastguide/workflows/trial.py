@@ -169,10 +169,10 @@ def try_plan(
             try:
                 with _cached(pipe, config), guide(pipe, omega=omega, plan=own) as report, _timed(pipe, timings[name]):
                     pixels = torch.as_tensor(pipe(**{"output_type": "np"} | arguments)[0]).float().cpu()
-            except (AttributeError, ValueError, RuntimeError, TypeError) as error:
-                if config is None or isinstance(error, torch.OutOfMemoryError):
+            except (AttributeError, ValueError, RuntimeError, TypeError) as failure:
+                if config is None or isinstance(failure, torch.OutOfMemoryError):
                     raise
-                log.warning("%s does not work on this model: %s", name, error)
+                log.warning("%s does not work on this model: %s", name, failure)
                 del ways[name]
                 continue
             stock = pixels if stock is None else stock

@@ -1,4 +1,4 @@
-"""A learned schedule's weights along a stock call, found without `fg.guide` and without looking at the model's calls."""
+"""A learned schedule's weights along a stock call, found without `fg.guide` and without the model's own arguments."""
 
 import inspect
 
@@ -48,7 +48,7 @@ def _seen(case, weights):
 
 @torch.no_grad()
 def learned_weights(case, schedule):
-    """At weight 0 the scheduler gets the conditional velocity. A small weight shows the sign that the difference takes."""
+    """At weight 0 the scheduler gets the conditional velocity. A small weight shows the difference's sign."""
     bound, weights = schedule.bind(embedding(case)), []
     for index in range(zoo.STEPS):
         x, cond, delta = _seen(case, [*weights, 0.0])

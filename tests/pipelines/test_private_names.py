@@ -1,4 +1,4 @@
-"""The private names of diffusers and cache-dit that we read or write. Most are read with a default, so a rename would be silent."""
+"""The private names of diffusers and cache-dit that we use. Most are read with a default, which hides a rename."""
 
 import inspect
 

@@ -119,8 +119,7 @@ def test_max_error_outranks_the_speed_and_alone_asks_for_the_fastest_call():
         pytest.warns(UserWarning, match="to stay within") as said,
         fg.guide(case.pipe, plan=plan, speed=6, max_error=0.01),
     ):
-        for _ in range(2):
-            call(case, steps=STEPS)
+        call(case, steps=STEPS), call(case, steps=STEPS)
     assert sum("to stay within" in str(each.message) for each in said) == 1
 
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastguide.hosts.diffusers.identity import denoisers, describe, guider_names
 from fastguide.hosts.diffusers.model_call import ModelCall, map_tensors
-from fastguide.hosts.diffusers.probes import look_at
+from fastguide.hosts.diffusers.probes import sight
 from fastguide.hosts.diffusers.request import Request
 from fastguide.hosts.diffusers.scheduler import SchedulerCall
 from fastguide.hosts.diffusers.step_state import StepState
@@ -96,9 +96,8 @@ class Planning:
         outputs, self.outputs = self.outputs, []
         self.changed |= bool(self.earlier_calls) and len(self.calls) != len(self.earlier_calls)
         self.calls, self.earlier_calls = [], self.calls
-        look = look_at(state.passes, outputs, call.sample, call.prediction)
-        answer = trajectory.answer_guided(index, call.sample, call.prediction, look)
-        return call.with_prediction(answer)
+        seen, look = sight(state.passes, outputs if trajectory.records(index) else [], call.sample, call.prediction)
+        return call.with_prediction(trajectory.answer_guided(index, seen, look, postpone=False))
 
 
 def _zeros(like: Tensor) -> Tensor:

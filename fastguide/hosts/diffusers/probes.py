@@ -4,7 +4,6 @@ A pipeline may reshape, cut, negate and combine its model's outputs in any way b
 weight of each pass in the prediction is found by regression, and a probe repeats only the step's calls of the model.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fastguide.hosts.diffusers.model_call import ModelCall, overlap, stacked
+from fastguide.hosts.diffusers.model_call import ModelCall, map_tensors, overlap, stacked
 from fastguide.hosts.diffusers.step_state import Run
 from fastguide.plans.recorder import Sighting
 from fastguide.sampling.trajectory import Look
@@ -31,7 +30,7 @@ def _by_pass(value: Any, x: Tensor) -> Tensor | None:
 def _passes(outputs: Sequence[Any], x: Tensor) -> Tensor | None:
     firsts = (tree_leaves(output, is_leaf=lambda value: isinstance(value, list))[0] for output in outputs)
     views = [_by_pass(stacked(first), x) for first in firsts]
-    return None if any(view is None for view in views) else torch.cat(views).float()  # type: ignore[arg-type]
+    return None if not views or any(view is None for view in views) else torch.cat(views).float()  # type: ignore[arg-type]
 
 
 def _weights(passes: Tensor, prediction: Tensor) -> Tensor:
@@ -44,35 +43,29 @@ def _weights(passes: Tensor, prediction: Tensor) -> Tensor:
     return weights.float()
 
 
-def look_at(calls: Sequence[tuple[ModelCall, Run]], outputs: Sequence[Any], x: Tensor, prediction: Tensor) -> Look:
-    @functools.cache
-    def mixture() -> tuple[Tensor, Tensor, int, float] | None:
-        """The passes, their weights, which of them is the conditional one, and its sign."""
-        if (passes := _passes(outputs, x)) is None:
-            return None
-        weights = _weights(passes, prediction)
-        shaped = weights.to(x.device).view(*weights.shape, *[1] * (x.ndim - 1))
-        return passes, shaped, int(weights.abs().sum(1).argmax()), 1.0 if weights.sum() > 0 else -1.0
+def sight(
+    calls: Sequence[tuple[ModelCall, Run]], outputs: Sequence[Any], x: Tensor, prediction: Tensor
+) -> tuple[Sighting, Look]:
+    """For the step that made these calls of the denoiser. Outputs that hold no latents like `x` cannot be probed."""
+    if (passes := _passes(outputs, x)) is None:
+        return Sighting(x, prediction, prediction), lambda nudged: None
+    weights = _weights(passes, prediction)
+    cond, sign = int(weights.abs().sum(1).argmax()), 1.0 if weights.sum() > 0 else -1.0
+    weights = weights.to(x.device).view(*weights.shape, *[1] * (x.ndim - 1))
 
-    def look(nudged: Tensor | None) -> Sighting | None:
-        if (found := mixture()) is None:
-            return None
-        passes, weights, cond, sign = found
-        if nudged is None:
-            return Sighting(x, sign * passes[cond], prediction)
+    def look(nudged: Tensor) -> Sighting | None:
         again: list[Any] = []
         for call, run in calls:
-            latents = stacked(call.latents)
-            if (view := _by_pass(latents := latents.clone() if isinstance(latents, Tensor) else None, x)) is None:
+            latents = map_tensors(Tensor.clone, stacked(call.latents))
+            if (view := _by_pass(latents, x)) is None:
                 return None
             before = view[0].to(torch.float32, copy=True)
             scale = (before * x).sum() / x.float().square().sum()  # as the scheduler scales the model's input
             view += scale * (nudged.float() - x)
+            state = x + (view[0] - before) / scale  # which is `nudged`, rounded as the model got it
             again.append(run(call.with_latents(list(latents) if call.listed else latents), again[0] if again else None))
         moved = _passes(again, x)
         assert moved is not None
-        return Sighting(
-            x + (view[0] - before) / scale, sign * moved[cond], prediction + (weights * (moved - passes)).sum(0)
-        )
+        return Sighting(state, sign * moved[cond], prediction + (weights * (moved - passes)).sum(0))
 
-    return look
+    return Sighting(x, sign * passes[cond], prediction), look

@@ -36,6 +36,6 @@ class Request:
         if self.ended:
             return type(None), ()
         raise TypeError(
-            "a pipeline cannot be pickled while fastguide guides it, since the guidance would be lost or go on learning "
-            "apart: pickle it outside the block, or after fg.disable, and guide it again where it is loaded"
+            "a pipeline cannot be pickled while fastguide guides it, since its report and plan would stay behind: "
+            "pickle it outside the block, or after fg.disable, and guide it again where it is loaded"
         )

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,13 +79,13 @@ def grid_of(scheduler: Any, first: int, guidance: Guidance) -> tuple[Grid, Predi
     sigmas, exploding = levels or ([1.0] * (len(scheduler.timesteps) + 1), False)
     if _setting(scheduler, "invert_sigmas"):
         return make_grid(sigmas[first:], None), "velocity"
-    predicts = (_setting(scheduler, "prediction_type") or "epsilon") if exploding else "flow"
+    predicts: Any = (_setting(scheduler, "prediction_type") or "epsilon") if exploding else "flow"
     return make_grid(None, sigmas[first:], exploding), predicts
 
 
 def _diffusers_step(scheduler: Any) -> Any:
     """The step that diffusers wrote for it, without what a subclass or a wrapper adds, or else its own."""
-    kinds = (
+    kinds: Iterator[Any] = (
         kind for kind in type(scheduler).__mro__ if kind.__module__.startswith("diffusers.") and "step" in vars(kind)
     )
     return inspect.unwrap(next(kinds, type(scheduler)).step)
@@ -107,7 +107,7 @@ class SchedulerCall(NamedTuple):
 
     @classmethod
     def of(cls, scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "SchedulerCall":
-        names = itertools.chain(_step_names(type(scheduler)), map(str, itertools.count()))
+        names = itertools.chain(_step_names(scheduler.__class__), map(str, itertools.count()))
         return cls(scheduler, dict(zip(names, args, strict=False)) | kwargs, len(args))
 
     @property

@@ -194,7 +194,6 @@ def _of_rows(omega: Any, rows: slice) -> Any:
         return omega[rows] if omega.numel() > 1 else omega
     if not isinstance(omega, BoundSchedule):
         return omega
-    parts = {field.name: getattr(omega, field.name) for field in fields(omega)}
-    return replace(
-        omega, **{name: part[rows] for name, part in parts.items() if isinstance(part, Tensor) and len(part) > 1}
-    )
+    parts: dict[str, Any] = {field.name: getattr(omega, field.name) for field in fields(omega)}
+    parts |= {name: part[rows] for name, part in parts.items() if isinstance(part, Tensor) and len(part) > 1}
+    return replace(omega, **parts)

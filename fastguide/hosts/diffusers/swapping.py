@@ -36,7 +36,7 @@ def _attribute(name: str) -> property:
 
 
 def stock_class(pipe: Any) -> type:
-    return vars(type(pipe)).get("_stock", type(pipe))  # type: ignore[no-any-return]
+    return vars(type(pipe)).get("_stock", type(pipe))
 
 
 def _blank(stock: Any, names: tuple[str, ...], handler: Callable[..., Any]) -> Any:

@@ -19,7 +19,7 @@ class TwoPasses(ClassifierFreeGuidance):
     def prepare_inputs(self, data: dict[str, Any]) -> list[Any]:
         if not any(isinstance(value, tuple) for value in data.values()):
             raise ValueError("the pipeline has no negative prompt to guide away from: pass negative_prompt")
-        return super().prepare_inputs(data)  # type: ignore[no-any-return]
+        return super().prepare_inputs(data)
 
 
 two_passes = functools.cache(TwoPasses)  # diffusers logs a warning for each guider that is made

@@ -160,7 +160,7 @@ class Watcher:
         return Line(cond, uncond, -small / total, math.copysign(1, total))
 
     def _source(self, name: str, operands: list[Watched], escapes: bool) -> tuple[Source, float]:
-        """That of the result of an operation that is no sum. If it `escapes`, it goes into a tensor that we do not follow."""
+        """That of a result that is no sum. If it `escapes`, it goes into a tensor that we do not follow."""
         origins = [self.origin(tensor) for tensor in operands]
         sources = [source for source, _ in origins]
         if name in ("stack", "cat") and all(
