@@ -1,0 +1,1 @@
+"""Guidance and plans in ComfyUI. Nothing here imports it: the node pack in comfyui/ hands over what is needed."""
