@@ -112,3 +112,20 @@ def test_misuse_is_named(k_sampling):
         fg.guide_sampler("euler")
     with pytest.raises(ValueError, match="rule needs omega"):
         fg.guide_sampler(k_sampling.sample_euler, rule=fg.ZeroStar())
+
+
+@pytest.mark.parametrize("name", ["dpm_2", "dpmpp_2s_ancestral"])
+def test_a_learned_schedule_weighs_a_call_between_two_sigmas_alike_with_and_without_speed(k_sampling, name):
+    sampler, omega = sampler_named(k_sampling, name), random_dial(CLASSES).cpu().bind(problem(16, 1)[1])
+    alone, learning = (fg.guide_sampler(sampler, omega=omega, speed=speed) for speed in (None, 2))
+    assert torch.equal(run(k_sampling, learning, steps=8), run(k_sampling, alone, steps=8))
+
+
+def test_a_sampler_that_takes_other_steps_than_it_rehearsed_is_not_recorded(k_sampling):
+    def sampler(model, x, sigmas):
+        return k_sampling.sample_euler(model, x, sigmas[::2] if len(x) == 16 else sigmas, disable=True)
+
+    sample = fg.guide_sampler(sampler, omega=INTERVAL, speed=2)
+    with pytest.warns(UserWarning, match="chooses its steps"):
+        assert distance(run(k_sampling, sample), run(k_sampling, sampler, omega=INTERVAL)) < 1e-4
+    assert not sample.report.plan.recordings

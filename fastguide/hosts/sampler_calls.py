@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,14 +15,13 @@ from fastguide.plans.dry_run import OwnNoise, linear_part
 from fastguide.plans.planner import Planner
 from fastguide.sampling.coefficients import recorded_output
 from fastguide.sampling.grid import Grid, grid_from_sigmas
-from fastguide.sampling.guidance import Guidance
-from fastguide.sampling.step import Step, make_steps
 from fastguide.sampling.trajectory import Sampler
 from fastguide.step.linear import Prediction
 
 # Runs a sampler on the CPU, from a state and with a function from a state and its sigma to the denoised latents.
 Rehearsal = Callable[[Tensor, Callable[[Tensor, float], Tensor]], Tensor]
 KEPT = 64
+SAME_SIGMA = 1e-5  # the relative difference between two ways of computing one in fp32
 _known: dict[Hashable, "Calls"] = {}
 
 
@@ -31,19 +29,6 @@ class Calls(NamedTuple):
     grid: Grid  # with a step for each call of the model
     sampler: Sampler
     forms: list[Prediction]  # from each call's state and denoised latents to the output that `sampler` takes
-
-
-def steps_by_sigma(guidance: Guidance, grid: Grid) -> Callable[[float], Step]:
-    """The step for a call at any sigma, on the grid or between its points. It guides all samples or none."""
-    listed = {step.sigma: step for step in make_steps(guidance, grid, "denoised")}
-
-    def step_at(sigma: float) -> Step:
-        if (step := listed.get(sigma)) is None:
-            ends = [sigma, max((other for other in grid.sigmas if other < sigma), default=0.0)]
-            (step,) = make_steps(guidance, grid_from_sigmas(ends, grid.exploding), "denoised", start=min(grid.times))
-        return replace(step, rows=None)
-
-    return step_at
 
 
 def rehearsal(
@@ -102,7 +87,7 @@ def _forms(grid: Grid, output: str) -> list[Prediction]:
     return list(map(Prediction, (-of_input * scales / of_output).tolist(), (1 / of_output).tolist()))
 
 
-def calls_of(run: Rehearsal, grid: Grid, ndim: int, planner: Planner, key: Hashable | None) -> Calls:
+def calls_of(run: Rehearsal, grid: Grid, ndim: int, planner: Planner, key: Hashable | None = None) -> Calls:
     """Of a run over `grid`. The result is kept under `key`, if there is one."""
     output = planner.output_or(recorded_output("denoised", grid))
     if (calls := _known.get(key := key and (key, tuple(grid.sigmas), output, ndim))) is not None:
@@ -115,7 +100,7 @@ def calls_of(run: Rehearsal, grid: Grid, ndim: int, planner: Planner, key: Hasha
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
             planned, form = next(expected, (math.nan, None))
-            if form is None or not math.isclose(sigma, planned, rel_tol=1e-5):
+            if form is None or not math.isclose(sigma, planned, rel_tol=SAME_SIGMA):
                 raise ValueError("it chooses its steps by the latents")
             return (unit(x) - form.state * x) / form.output
 

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from fastguide.hosts.sampler_calls import Calls, calls_of, first_of, plain_options, rehearsal, steps_by_sigma
+from fastguide.hosts.sampler_calls import Calls, calls_of, plain_options, rehearsal
+from fastguide.hosts.sampler_steps import SamplerSteps
 from fastguide.hosts.standins import stand_in
 from fastguide.plans.course import Unplannable
 from fastguide.plans.plan import Plan
@@ -15,7 +16,6 @@ from fastguide.plans.planner import Planner
 from fastguide.sampling.grid import Grid, make_grid
 from fastguide.sampling.guidance import Guidance, Omega
 from fastguide.sampling.report import Report
-from fastguide.sampling.trajectory import Trajectory
 from fastguide.step.rules import GuidanceRule
 
 Denoiser = Callable[..., Tensor]
@@ -64,18 +64,13 @@ class GuidedSampler:
         grid, report = make_grid(None, sigmas, self.exploding), Report(planner=self.report.planner)
         guidance = self.guidance if self.guidance.learned else self.guidance.for_batch(x, lambda: x)
         weights: dict[int, Tensor] | None = {} if self.record else None
-        trajectory = None
+        steps = SamplerSteps(guidance, grid, weights)
         if calls := self._calls(model, x, sigmas, grid, options):
-            trajectory = Trajectory(guidance, calls.grid, "denoised", report, weights)
-            trajectory.steps = [replace(step, rows=None) for step in trajectory.steps]  # `uncond` takes whole batches
+            trajectory = steps.expect(calls, report)
             trajectory.begin(functools.partial(trajectory.course, calls.sampler, x, [x.dtype]), calls.forms)
-        step_at, index = functools.cache(lambda: steps_by_sigma(guidance, grid)), -1
 
         def denoise(state: Tensor, sigma: Tensor, **extra: Any) -> Tensor:
-            nonlocal index
-            index += 1
-            known = trajectory is not None and index < len(trajectory.steps)
-            step = trajectory.steps[index] if trajectory and known else step_at()(first_of(sigma))
+            step = steps.take(sigma)
             if step.guided and uncond is None:
                 raise ValueError("omega guides this run, so it needs the unconditional model: pass uncond=")
 
@@ -85,19 +80,19 @@ class GuidedSampler:
                 # A CUDA graph writes its next output over the first.
                 return (cond.clone(), uncond(at, sigma, **extra)) if uncond and step.guided else (cond, None)
 
-            if trajectory and known:
-                answer = trajectory.answer(index, state, outputs)
+            if steps.trajectory is not None:
+                answer = steps.trajectory.answer(step.index, state, outputs)
             else:
-                answer = replace(step, index=index, log=weights).combine(state, *outputs(state))
+                answer = step.combine(state, *outputs(state))
             if weights:
                 report.times.append(step.s)
-                report.weights.append(weights.pop(index))
+                report.weights.append(weights.pop(step.index))
             return answer
 
         try:
             result = self.sampler(stand_in(model, __call__=denoise), x, sigmas, **options)
-            if trajectory is not None:
-                trajectory.end()
+            if steps.trajectory is not None:
+                steps.trajectory.end()
             return result
         finally:
             self.report.show(report)
