@@ -147,16 +147,30 @@ def _pools(elements: Array) -> NDArray[np.intp]:
     return pool_of
 
 
+def _as_pictures(course: Course) -> Array:
+    """[N, 3, 3]: from a nudge and the changes of the outputs, to those of the denoised picture, damped if it is a guess.
+
+    Under a sampler that adds noise it is these that vary slowly from step to step.
+    """
+    a, b = course.denoising
+    units = np.tile(np.eye(3), (len(a), 1, 1))
+    if course.churn:
+        units[:, 1, 0], units[:, 1, 1], units[:, 2, 2] = np.array([a, b, b]) / a.clip(min=1)
+    return units
+
+
 def _responses(recordings: Sequence[Recording], course: Course, pooling: Array) -> list[Array]:
     """`along`, `across` and `lasting`. A step that was not probed takes those of its neighbours."""
     products = np.zeros((len(pooling), len(course.times), 3, 3))
     for recording in recordings:
         probed = recording.responses[:, :, 0, 0].sum(0) > 0
         weights = _interpolation(recording.course.times, probed, course.times, 2)
-        products += np.einsum("pf,kn,fnij->pkij", pooling, weights, recording.responses, optimize=True)
+        units = _as_pictures(recording.course)
+        products += np.einsum("pf,kn,fnij->pkij", pooling, weights, units @ recording.responses @ units.mT, optimize=True)
     if course.churn:
         products = priors.blurred(products, sum(recording.probed for recording in recordings))
     guided = np.stack([0 * course.weights, 1 + 0 * course.weights, course.weights], axis=1)
+    guided = np.einsum("ki,kij->kj", guided, np.linalg.inv(_as_pictures(course)))
     squares = products[..., 0, 0].clip(min=1e-12)
     along = np.einsum("ki,pki->pk", guided, products[:, :, 0]) / squares
     across = np.sqrt((np.einsum("ki,pkij,kj->pk", guided, products, guided) / squares - along**2).clip(min=0))

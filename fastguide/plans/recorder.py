@@ -36,10 +36,6 @@ def _unit(latent: Tensor) -> Tensor:
     return latent.div_(_rms(latent).clamp(min=1e-20))
 
 
-def _output(x: Tensor, guided: Tensor, form: Prediction) -> Tensor:
-    return (form.output * guided.float()).add_(x, alpha=form.state)
-
-
 def _probed_steps(passes: Array, reserve: float) -> set[int]:
     probed, allowance = set(), -reserve
     for index, cost in enumerate(passes):
@@ -60,7 +56,10 @@ class Recorder:
         self.seen: dict[int, Tensor] = {}  # [3, B, C, K] for each step: the input, cond and delta
         self.changes: dict[int, Tensor] = {}  # the same, from a step to its probe
         self.state: Tensor | None = None  # of the step whose probe is running
-        self.output: Tensor | None = None  # of the step that was probed last, or of the first
+        self.trend: Tensor | None = None  # of the step that was probed last, or of the first
+        # The weights of the state and the output in what changes slowly: with added noise, only the denoised picture.
+        (a, b), one = course.denoising, np.ones(len(course.times))
+        self.trend_weights = np.stack([a * course.scales, b] if course.churn else [0 * one, one], 1).tolist()
         self.carried: Tensor | None = None
         self.waiting: dict[int, tuple[list[Tensor], torch.device]] = {}
         self.sketch: Sketch | None = None
@@ -74,22 +73,26 @@ class Recorder:
         output = form.state * state + form.output * (cond if weight else guided)
         return torch.stack([state * float(self.course.scales[index]), output, delta])
 
+    def _trend(self, index: int, x: Tensor, guided: Tensor, form: Prediction) -> Tensor:
+        state, output = self.trend_weights[index]
+        return (output * form.output * guided.float()).add_(x, alpha=state + output * form.state)
+
     @torch.no_grad()
     def observe(self, index: int, sighting: Sighting, form: Prediction) -> None:
         self.seen[index] = self._sketch(index, sighting, form)
         if index == 0 and self.probed:
-            self.output = _output(sighting.x, sighting.guided, form)
+            self.trend = self._trend(index, sighting.x, sighting.guided, form)
 
     @torch.no_grad()
     def nudged(self, index: int, x: Tensor, guided: Tensor, form: Prediction) -> Tensor:
         """The state for the probe of a step that was observed with this state and output. Probes come in order.
 
-        A plan's error is partly new, along the output's latest change, and partly what the model has made of the
+        A plan's error is partly new, along the trend's latest change, and partly what the model has made of the
         earlier errors, which lies where it amplifies most. The nudge is made in the same way.
         """
-        previous, self.state, self.output = self.output, x, _output(x, guided, form)
+        previous, self.state, self.trend = self.trend, x, self._trend(index, x, guided, form)
         assert previous is not None
-        direction = _unit(previous.neg_().add_(self.output))
+        direction = _unit(previous.neg_().add_(self.trend))
         if self.carried is not None:
             direction = _unit(
                 _unit(self.carried).add_(direction, alpha=NEW_ERROR_WITH_NOISE if self.course.churn else NEW_ERROR)
@@ -111,11 +114,14 @@ class Recorder:
         """Also carries the nudge on to the next probe, as the sampler would if the response stayed as it is."""
         self.changes[index] = self._sketch(index, sighting, form) - self.seen[index]
         assert self.state is not None
-        assert self.output is not None
+        assert self.trend is not None
         here, there = self.course.solver[[index, min((k for k in self.probed if k > index), default=-1)]]
         kept = there[0] / here[0] if here[0] else 0.0
-        response = _output(sighting.x, sighting.guided, form).sub_(self.output).mul_((there - kept * here)[1:].sum())
-        self.carried, self.state = response.add_(sighting.x.float() - self.state, alpha=kept).nan_to_num_(), None
+        state, output = self.trend_weights[index]
+        gain = (there - kept * here)[1:].sum() / output
+        response = self._trend(index, sighting.x, sighting.guided, form).sub_(self.trend).mul_(gain)
+        response.add_(sighting.x.float() - self.state, alpha=kept - gain * state)
+        self.carried, self.state = response.nan_to_num_(), None
 
     def finish(self) -> Recording:
         """What the call adds to a plan, even if it has ended early."""
