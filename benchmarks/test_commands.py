@@ -1,6 +1,7 @@
 """The work behind each command, once its models are loaded, beside the plain way to do the same."""
 
 import dataclasses
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -17,7 +18,6 @@ from fastguide.data.cache import EncodingCache  # noqa: E402
 from fastguide.data.images import as_bytes  # noqa: E402
 from fastguide.data.samples import Source  # noqa: E402
 from fastguide.data.selection import select  # noqa: E402
-from fastguide.data.sources import in_batches  # noqa: E402
 from fastguide.data.split import split  # noqa: E402
 from fastguide.evaluation.catalogue import MetricWeights  # noqa: E402
 from fastguide.evaluation.metrics import Metric, load_metrics  # noqa: E402
@@ -63,7 +63,7 @@ def backbone():
 
 @torch.no_grad()
 def embedded(pipe, prompts):
-    return pipe.encode_prompt(prompts, max_sequence_length=tiny.LENGTH)[:2]
+    return pipe.encode_prompt(list(prompts), max_sequence_length=tiny.LENGTH)[:2]
 
 
 def stock_images(pipe, prompts, negative, omega, first):
@@ -89,7 +89,7 @@ def test_score(photos, candidate, measure, monkeypatch):
     @torch.no_grad()
     def plain():
         total = 0
-        for files in in_batches(photos, 32):
+        for files in itertools.batched(photos, 32):
             images = torch.stack([preprocess(Image.open(file)) for file in files]).to(DEVICE)
             tokens = open_clip.tokenize(captions(files)).to(DEVICE)
             total += float((model.encode_image(images, True) * model.encode_text(tokens, True)).sum())
@@ -116,7 +116,7 @@ def test_caching(photos, backbone, candidate, fresh, measure):
 
     def plain():
         out = fresh()
-        for number, files in enumerate(in_batches(photos, 64)):
+        for number, files in enumerate(itertools.batched(photos, 64)):
             pixels = as_bytes(ImageOps.fit(Image.open(file), (SIDE, SIDE)) for file in files) / 255
             torch.save([backbone.encode_images(pixels), backbone.encode_prompts(captions(files))], out / f"{number}.pt")
         return torch.load(out / "0.pt")[0][0].cpu()
@@ -137,7 +137,7 @@ def test_sample_command(photos, backbone, candidate, fresh, measure):
     def plain():
         out, pipe = fresh(), backbone.pipe
         negative = embedded(pipe, ["blurry"])
-        for number, prompts in enumerate(in_batches(captions(photos), BATCH)):
+        for number, prompts in enumerate(itertools.batched(captions(photos), BATCH)):
             images = stock_images(pipe, embedded(pipe, prompts), negative, 3, number * BATCH)
             for i, image in enumerate(images, number * BATCH):
                 image.save(out / f"{i}.png")
@@ -164,7 +164,7 @@ def test_eval(photos, backbone, candidate, fresh, measure):
     def plain():
         totals, pipe = dict.fromkeys(weights, 0), backbone.pipe
         negative = embedded(pipe, ["blurry"])
-        for number, prompts in enumerate(in_batches(drawn, BATCH)):
+        for number, prompts in enumerate(itertools.batched(drawn, BATCH)):
             embeddings = embedded(pipe, prompts)
             for omega in weights:
                 images = stock_images(pipe, embeddings, negative, omega, number * BATCH)

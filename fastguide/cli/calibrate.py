@@ -14,7 +14,7 @@ from fastguide.workflows.options import ModelOptions
 
 @click.command()
 @click.argument("model")
-@click.option("--prompts", "prompt_file", type=Path, help="A file of lines, or a table.  [default: our own]")
+@click.option("--prompts", "prompt_file", type=Path, help="As for `sample`.  [default: our own]")
 @click.option("--schedule", "notation", help=f"{SCHEDULE_HELP}  [default: the pipeline's own guidance]")
 @call_options
 @click.option("--pictures", default=1, type=click.IntRange(1, 1000), help="To learn from.")

@@ -18,7 +18,7 @@ SCHEDULE_HELP = (
 @click.command()
 @click.argument("model")
 @click.option("--prompt", "prompts", multiple=True, help="May be repeated.")
-@click.option("--prompts", "prompt_file", type=Path, help="A file of lines, or a table with a prompt column.")
+@click.option("--prompts", "prompt_file", type=Path, help="A file of lines, a table, or a folder of text files.")
 @click.option(
     "--schedule",
     "notation",

@@ -4,6 +4,7 @@ Files appear atomically, so processes and runs can share a cache, and an interru
 """
 
 import hashlib
+import itertools
 import shutil
 import sys
 from collections.abc import Sequence
@@ -21,7 +22,6 @@ from tqdm.auto import tqdm
 from fastguide.data.images import as_bytes
 from fastguide.data.samples import Source
 from fastguide.data.selection import Pick, Selection
-from fastguide.data.sources import in_batches
 from fastguide.data.split import Split
 from fastguide.runtime import processes
 from fastguide.runtime.files import write_atomically
@@ -119,8 +119,8 @@ class EncodingCache:
             [caption for caption in captions if not _is_whole(_entry(self.texts, _text_key(caption)))],
         )
 
-    def _encode_captions(self, captions: list[str], encoder: Encoder, negative: bool = False) -> None:
-        encoded = encoder.encode_prompts(captions, negative)
+    def _encode_captions(self, captions: Sequence[str], encoder: Encoder, negative: bool = False) -> None:
+        encoded = encoder.encode_prompts(list(captions), negative)
         for row, caption in enumerate(captions):
             prompt = {name: value[row] for name, value in encoded.items()}
             prompt = {"tokens": prompt["tokens"][prompt["mask"]]} if "mask" in prompt else prompt
@@ -140,7 +140,7 @@ class EncodingCache:
                 for pick, latent in zip(batch, latents, strict=True):
                     _store(_entry(self.latents, pick.digest), {"latent": latent})
                 bar.update(len(batch))
-            for texts in in_batches(captions, size):
+            for texts in itertools.batched(captions, size):
                 self._encode_captions(texts, encoder)
                 bar.update(len(texts))
 
@@ -151,7 +151,7 @@ class EncodingCache:
             return
         needed = len(images) * encoder.encode_images(torch.zeros(1, 3, encoder.size, encoder.size)).nbytes
         if measured := captions[:MEASURED_CAPTIONS]:
-            for texts in in_batches(measured, encoder.batch_for(8, 64)):
+            for texts in itertools.batched(measured, encoder.batch_for(8, 64)):
                 self._encode_captions(texts, encoder)
             sizes = [_entry(self.texts, _text_key(caption)).stat().st_size for caption in measured]
             needed += len(captions) * sum(sizes) // len(sizes)

@@ -6,6 +6,7 @@ from typing import Any
 CAPTION_COLUMNS = ("text", "caption", "prompt", "prompts", "captions", "prompt_en", "txt")
 PROMPT_COLUMNS = ("prompt", "prompts", "prompt_en", "text", "caption", "captions", "txt")
 FILE_COLUMNS = ("file_name", "filename", "image", "image_path", "file", "path", "jpg", "png", "webp")
+ID_COLUMNS = ("item_id", "id")
 
 Row = dict[str, Any]
 

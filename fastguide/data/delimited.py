@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fastguide.data.columns import Row, column_name
+from fastguide.data import NoImages
+from fastguide.data.columns import FILE_COLUMNS, Row, column_name
 from fastguide.data.text import read_lines
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ def _find_header(path: Path, encoding: str, needs: Needs) -> Header:
         # Where Excel separates with semicolons, it leaves the commas of a single column unquoted.
         return header._replace(separator=NO_SEPARATOR) if alone and all(map(_is_prose, below)) else header
     wanted = " and ".join(f"a column named one of {', '.join(names)}" for names in needs)
-    raise ValueError(f"{path} has no header with {wanted}")
+    raise (NoImages if FILE_COLUMNS in needs else ValueError)(f"{path} has no header with {wanted}")
 
 
 def _parse(path: Path, encoding: str, header: Header, quoted: bool) -> Iterator[tuple[str, list[str]]]:

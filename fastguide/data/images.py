@@ -93,6 +93,11 @@ def to_rgb(content: bytes, side: int | None = None, name: str = "the image") -> 
     image = _open(name, io.BytesIO(content))
     if side is not None:
         image.draft(None, (2 * side, 2 * side))
+    return flattened(image)
+
+
+def flattened(image: Image.Image) -> Image.Image:
+    """What `to_rgb` makes of an opened image, which this may change."""
     image.load()
     _turn_upright(image)
     if image.mode.startswith(("I", "F")):

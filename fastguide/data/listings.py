@@ -1,14 +1,16 @@
-"""Data sets that one file lists: a table, a Parquet shard, or COCO's captions."""
+"""Data sets that one file lists: a table, a Parquet shard, or a JSON file."""
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from fastguide.data import NoImages
 from fastguide.data.columns import CAPTION_COLUMNS, FILE_COLUMNS, Row, as_row
+from fastguide.data.json_layouts import json_records
 from fastguide.data.samples import Sample, Source, from_bytes, from_file
-from fastguide.data.tables import Records, binary_columns, json_records, read_json, read_records
+from fastguide.data.tables import Records, binary_columns, read_json, read_records
 
 
 def _relative(folder: Path, name: str, place: str) -> tuple[str, ...]:
@@ -33,37 +35,59 @@ def _locate(folder: Path, name: str, place: str) -> Path:
     return folder
 
 
-def _image_of(row: Row) -> Any:
-    """The image's bytes if the row holds them, and else its file's name."""
-    cells = [row[name] for name in FILE_COLUMNS if row.get(name)]
+def _is_image(cell: Any) -> bool:
+    """A file's bytes, a PIL image, an array or a tensor."""
+    return bool(cell) if isinstance(cell, bytes) else hasattr(cell, "size")
+
+
+def image_of(row: Row) -> Any:
+    """The image's bytes or pixels if the row holds them, and else its file's name."""
+    cells = [cell for name in FILE_COLUMNS if (cell := row.get(name)) is not None and (_is_image(cell) or cell)]
     # The `datasets` library stores an image as a struct.
     cells = [cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell for cell in cells]
-    return next((cell for cell in cells if isinstance(cell, bytes)), cells[0] if cells else None)
+    return next((cell for cell in cells if _is_image(cell)), cells[0] if cells else None)
 
 
 def holds_images(path: Path) -> bool:
     return path.suffix.lower() == ".parquet" and not binary_columns(path).isdisjoint(FILE_COLUMNS)
 
 
-def _rows(path: Path, records: Records, source: Source) -> Iterator[Sample]:
-    shard, folder, failed = holds_images(path), path.parent, 0
+def _root(listing: Path, first: str, place: str) -> Path:
+    """The folder that a JSON file's names start from, which a download may have put one level away."""
+    here = listing.parent
+    for folder in (here, *[here.absolute().parent] * (here.absolute().name == "annotations")):
+        if _locate(folder, first, place).is_file():
+            return folder
+        inside = () if Path(first).is_absolute() else sorted(folder.iterdir())
+        found = [each for each in inside if os.path.isfile(_locate(each, first, place))]
+        if len(found) > 1:
+            raise ValueError(f"{place}: {first} is in both {found[0]} and {found[1]}. Move {listing.name} into one")
+        if found:
+            return found[0]
+    return here
+
+
+def _rows(path: Path, records: Records, source: Source, folder: Path | None) -> Iterator[Sample]:
+    """Without a `folder`, the first image shows which one the names start from."""
+    shard, failed = holds_images(path), 0
     for place, record in records:
-        image = _image_of(as_row(record, place))
+        image = None if isinstance(record, str) else image_of(as_row(record, place))
         if isinstance(image, bytes):
             yield from from_bytes(place, image, source.captions(record, place))
         elif isinstance(image, str):
+            folder = folder or _root(path, image, place)
             yield from from_file(_locate(folder, image, place), source.captions(record, place), place)
         elif shard:  # img2dataset keeps the row of a download that failed
             failed += 1
         else:
-            raise ValueError(f"{place}: no image is named. Give it in a column file_name or image")
+            raise NoImages(f"{place}: no image is named. Give it in a column file_name or image")
     if failed:
         source.warn(f"{path}: skipped {failed} row{'s' * (failed > 1)} without an image")
 
 
 def table_samples(path: Path, source: Source) -> Iterator[Sample]:
     needs = [FILE_COLUMNS, CAPTION_COLUMNS] if source.captioned else [FILE_COLUMNS]
-    return _rows(path, read_records(path, source.encoding, needs), source)
+    return _rows(path, read_records(path, source.encoding, needs), source, path.parent)
 
 
 def _coco(path: Path, content: Any, source: Source) -> Iterator[Sample]:
@@ -85,9 +109,9 @@ def _coco(path: Path, content: Any, source: Source) -> Iterator[Sample]:
         yield from from_file(_locate(folder, name, place), source.captions(note, place), place)
 
 
-def json_samples(path: Path, source: Source) -> Iterator[Sample]:
-    """COCO's captions, or a list of records such as a table's rows."""
+def json_samples(path: Path, source: Source, parts: Sequence[str]) -> Iterator[Sample]:
+    """`parts` is as in `json_records`."""
     content = read_json(path, source.encoding)
-    if isinstance(content, list):
-        return _rows(path, json_records(content, path), source)
-    return _coco(path, content, source)
+    if isinstance(content, dict) and ("annotations" in content or not content) and not parts:
+        return _coco(path, content, source)
+    return _rows(path, json_records(content, path, parts, source.warn), source, None)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import io
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -18,16 +18,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Source:
-    """A folder or file of images, and how to read it."""
+    """A folder or file of images, or a sequence of them, and how to read it."""
 
-    path: Path
+    data: Path | Sequence[Any]
     encoding: str = DEFAULT_ENCODING  # of the text files that have no byte order mark
     exclude: tuple[Path, ...] = ()  # folders that may lie inside it and are not data, such as a run's output
     captioned: bool = True  # if not, no caption is read, and each is ""
     warned: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __str__(self) -> str:
-        return str(self.path)
+        return str(self.data) if isinstance(self.data, Path) else "the data"
 
     def warn(self, message: str) -> None:
         """Once, however often the data is read."""

@@ -1,17 +1,21 @@
-"""A folder or file of captioned images, in any layout, as one stream of samples in a fixed order."""
+"""Captioned images, in any layout, as one stream of samples in a fixed order."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from fastguide.data import NoImages
 from fastguide.data.archives import TAR_SUFFIXES, tar_samples
+from fastguide.data.in_memory import sequence_samples
+from fastguide.data.json_layouts import named_parts
 from fastguide.data.listings import holds_images, json_samples, table_samples
 from fastguide.data.pairs import paired_samples
 from fastguide.data.samples import Sample, Source, digest_of, require_file
 from fastguide.data.tables import READERS
 from fastguide.runtime.outputs import is_output
+
+KARPATHY_FILES = ("dataset_coco.json", "dataset_flickr8k.json", "dataset_flickr30k.json")
 
 
 class Part(NamedTuple):
@@ -20,19 +24,30 @@ class Part(NamedTuple):
 
 
 def _file(path: Path, source: Source) -> Part:
+    path, parts = named_parts(path)
     require_file(path, str(path))
     if path.name.lower().endswith(TAR_SUFFIXES):
         return Part(functools.partial(tar_samples, path, source), packed=True)
     if path.suffix.lower() in READERS:
         return Part(functools.partial(table_samples, path, source), holds_images(path))
     if path.suffix.lower() == ".json":
-        return Part(functools.partial(json_samples, path, source))
-    raise ValueError(f"{path} is not a folder, a table, a COCO captions file or a shard")
+        return Part(functools.partial(json_samples, path, source, parts))
+    raise NoImages(f"{path} is not a folder, a table, a JSON file or a shard")
+
+
+def _is_mjhq(file: Path) -> bool:
+    """Other tools use its file's name too."""
+    if file.name != "meta_data.json":
+        return False
+    with file.open("rb") as content:
+        head = content.read(1 << 16).replace(b"\0", b"")
+    return b'"category"' in head and b'"prompt"' in head
 
 
 def _listing(folder: Path, files: list[Path]) -> Path | None:
     found = [file for file in files if file.stem.lower() == "metadata" and file.suffix.lower() in READERS]
     found = found or sorted([*folder.glob("captions*.json"), *folder.glob("annotations/captions*.json")])
+    found = found or [file for file in files if file.name in KARPATHY_FILES or _is_mjhq(file)]
     if len(found) > 1:
         raise ValueError(f"{folder} has several caption files: name one of {', '.join(map(str, found))}")
     return found[0] if found else None
@@ -66,9 +81,12 @@ def _folder(folder: Path, source: Source, seen: set[Path]) -> Iterator[Part]:
 
 def read_samples(source: Source) -> Iterator[Sample]:
     """One sample for each caption. What a shard holds that also lies beside it, extracted, comes once."""
-    if not source.path.exists():
+    if not isinstance(path := source.data, Path):
+        yield from sequence_samples(path, source)
+        return
+    if not named_parts(path)[0].exists():
         raise FileNotFoundError(f"{source} does not exist")
-    parts = list(_folder(source.path, source, set())) if source.path.is_dir() else [_file(source.path, source)]
+    parts = list(_folder(path, source, set())) if path.is_dir() else [_file(path, source)]
     loose = [part for part in parts if not part.packed] if any(part.packed for part in parts) else []
     extracted = {(digest_of(sample.read()), sample.caption) for part in loose for sample in part.read()}
     for part in parts:
@@ -77,10 +95,5 @@ def read_samples(source: Source) -> Iterator[Sample]:
                 yield sample
 
 
-def empty(source: Source) -> ValueError:
-    return ValueError(f"{source} is empty: it holds no images in a layout that can be read")
-
-
-def in_batches[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])
+def empty(source: Source) -> NoImages:
+    return NoImages(f"{source} is empty: it holds no images in a layout that can be read")

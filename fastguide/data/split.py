@@ -4,6 +4,7 @@ Hashes of their content decide both, so nothing depends on the order of the data
 """
 
 import hashlib
+import itertools
 from typing import NamedTuple
 
 from tqdm.auto import tqdm
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 from fastguide.data.images import BrokenCount
 from fastguide.data.samples import Source
 from fastguide.data.selection import Pick, candidates
-from fastguide.data.sources import empty, in_batches
+from fastguide.data.sources import empty
 
 HELD_OUT_SHARE = 5  # at most one image in this many
 
@@ -37,10 +38,10 @@ def split(source: Source, wanted: int, held_out: int) -> Split:
     drawn: list[Pick] = []
     images: list[Pick] = []
     stream = tqdm((pick for _, pick in candidates(source, broken)), "reading the data", unit=" samples", delay=2)
-    for picks in in_batches(stream, max(wanted + held_out, 4096)):
+    for picks in itertools.batched(stream, max(wanted + held_out, 4096)):
         total += len(picks)
-        drawn = sorted(drawn + picks, key=Pick.lot)[: wanted + held_out]
-        with_lowest_lot = {pick.digest: pick for pick in sorted(images + picks, key=Pick.lot, reverse=True)}
+        drawn = sorted([*drawn, *picks], key=Pick.lot)[: wanted + held_out]
+        with_lowest_lot = {pick.digest: pick for pick in sorted([*images, *picks], key=Pick.lot, reverse=True)}
         images = sorted(with_lowest_lot.values())[: HELD_OUT_SHARE * held_out]
     if not total:
         if broken.names:

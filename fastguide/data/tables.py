@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fastguide.data.columns import column_name
+from fastguide.data.columns import ID_COLUMNS, column_name
 from fastguide.data.delimited import Needs, delimited_rows
 from fastguide.data.text import read_lines, read_text
 
@@ -36,16 +36,6 @@ def read_json(path: Path, encoding: str) -> Any:
     return [record for _, record in _json_lines(path, encoding, ())]
 
 
-def json_records(content: Any, path: Path) -> Records:
-    """The items of a list, COCO's annotations, the values of an object of objects, or else `content` itself."""
-    if isinstance(content, dict) and isinstance(content.get("annotations"), list):
-        content = content["annotations"]
-    elif isinstance(content, dict) and all(isinstance(value, dict) for value in content.values()):
-        content = list(content.values())
-    for number, record in enumerate(content if isinstance(content, list) else [content], 1):
-        yield f"{path}, record {number}", record
-
-
 def _open_parquet(path: Path) -> Any:
     import pyarrow.parquet
 
@@ -66,7 +56,8 @@ def _parquet(path: Path, encoding: str, needs: Needs) -> Records:
     import pyarrow
 
     with _open_parquet(path) as file:
-        columns = [name for name in file.schema_arrow.names if column_name(name) in itertools.chain(*needs)]
+        wanted = {*itertools.chain(*needs), *ID_COLUMNS}
+        columns = [name for name in file.schema_arrow.names if column_name(name) in wanted]
         try:
             batches = file.iter_batches(16, columns=columns or None, use_threads=False)
             for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):

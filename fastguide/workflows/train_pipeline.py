@@ -1,6 +1,7 @@
 """`fg.train_pipeline`."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def _take(kind: Any, options: dict[str, Any]) -> Any:
 
 def train_pipeline(
     pipe: Any,
-    data: StrPath,
+    data: StrPath | Sequence[Any],
     *,
     out: StrPath = "runs/train",
     resume: bool = False,
@@ -50,7 +51,8 @@ def train_pipeline(
 
     Args:
         pipe: It may have LoRAs, quantised models or offloading.
-        data: A folder or file of captioned images.
+        data: A folder or file of captioned images, or a sequence of (image, caption) pairs or of rows with such
+            columns, as a table of the `datasets` library is. It must give the same images each time that it is read.
         reward: What `--reward` takes, or a function from [B, 3, H, W] images in [0, 1] and their captions to [B].
         device: Where to train. By default where the pipeline runs.
         options: Like the other arguments, the command's options under their names in Python, such as `steps=`,
@@ -60,7 +62,7 @@ def train_pipeline(
     device = processes.join(torch.device(device or pipe._execution_device))
     options |= {"reward": "own" if callable(reward) else reward, "cache": str(cache)}
     job = Job(
-        Path(data),
+        Path(data) if isinstance(data, str | os.PathLike) else data,
         Path(out),
         choose_objective(objective, preset),
         preset,

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastguide.data import DEFAULT_ENCODING
+from fastguide.data import DEFAULT_ENCODING, NoImages
+from fastguide.data.prompts import read_prompts
 from fastguide.data.samples import Source
-from fastguide.data.split import digest, split
+from fastguide.data.split import Split, digest, split
 from fastguide.evaluation.verdict import Verdict, name_of
 from fastguide.hosts.diffusers.identity import describe
 from fastguide.pretrained.clip import Clip
@@ -46,7 +47,7 @@ TRAINING_MEMORY = 15 * GIB  # for the reward's decoding and a batch, by estimate
 class Job:
     """All that `fastguide train` or `fg.train_pipeline` was asked for, apart from the pipeline."""
 
-    data: Path
+    data: Path | Sequence[Any]
     out: Path
     objective: str
     preset: str | None = None
@@ -107,6 +108,19 @@ def _holding(out: Path, resume: bool) -> Iterator[None]:
         yield
 
 
+def _split(source: Source, wanted: int, held_out: int) -> Split:
+    try:
+        return split(source, wanted, held_out)
+    except NoImages as error:
+        with contextlib.suppress(ValueError, OSError):
+            if isinstance(source.data, Path) and read_prompts(source.data, source.encoding):
+                error.args = (
+                    f"{error}. Prompts alone will not do, since a schedule is learned by comparing the model's "
+                    "pictures with real ones. A plan needs no pictures: see `fastguide calibrate`",
+                )
+        raise
+
+
 def _provenance(backbone: Backbone, options: TrainOptions, data: Encoded) -> Provenance:
     facts = {key: value for key, value in dataclasses.asdict(options).items() if key not in ("cache", "judge")}
     facts |= {"resolution": backbone.size, "max_sequence_length": backbone.text_length}
@@ -153,7 +167,7 @@ def run_job(job: Job, load: Callable[[], Any], device: torch.device) -> Result:
         features = options.features if job.objective == "rollout" else "latents"  # the others measure no distance
         tracking = Trackers(job.trackers, job.out, device)
         source = Source(job.data, job.encoding, exclude=(cache,))
-        chosen = processes.on_first(lambda: split(source, min(used, options.max_samples or used), options.held_out))
+        chosen = processes.on_first(lambda: _split(source, min(used, options.max_samples or used), options.held_out))
         judged = options.judge != "none" and len(chosen.held_out) >= judging.FEWEST_PROMPTS
         judge = judging.Dinov2Judge(options.judge) if judged else None
 

@@ -48,6 +48,14 @@ def parquet(**columns):
     return buffer.getvalue()
 
 
+def karpathy(names, captions, splits=None, **more):
+    images = [
+        {"filename": name, "split": split, "sentences": [{"tokens": caption.lower().split(), "raw": caption}]} | more
+        for name, caption, split in zip(names, captions, splits or ["test"] * len(names), strict=True)
+    ]
+    return {"images": images, "dataset": "coco"}
+
+
 def beside(suffix, encode=str.encode):
     return {name.rpartition(".")[0] + suffix: encode(caption) for name, caption in zip(NAMES, CAPTIONS, strict=True)}
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from fastguide.data.prompts import read_prompts
+from tests.data.files import karpathy, parquet, write
 
 PROMPTS = ['"Hello" on a sign', "a naïve cat, sitting"]
 
@@ -27,6 +28,37 @@ def test_prompt_files(name, text, newline, encoding, tmp_path):
     assert read_prompts(tmp_path / name, "utf-8" if encoding == "utf-8" else "cp1252") == PROMPTS  # a mark wins
 
 
+def test_a_row_for_each_question_gives_its_prompt_once_and_other_repeats_stay(tmp_path, caplog):
+    names, texts = ["a", "a", "b", "a", "c", "", ""], ["a fox", "a fox", "a cat", "a fox", "a fox", "a dog", "a dog"]
+    rows = "".join(f"{name},{text},{i}\n" for i, (name, text) in enumerate(zip(names, texts, strict=True)))
+    write(
+        tmp_path, {"dpg.csv": f"item_id,text,proposition_id\n{rows}", "dpg.parquet": parquet(item_id=names, text=texts)}
+    )
+    for name in ("dpg.csv", "dpg.parquet"):
+        assert read_prompts(tmp_path / name) == ["a fox", "a cat", "a fox", "a dog", "a dog"]
+        assert f"{name}: 2 rows repeat" in caplog.text
+
+
+def test_a_split_or_a_category_is_named_after_the_file(tmp_path, caplog):
+    splits = karpathy(["a.jpg"] * 3, ["a fox", "a cat", "a dog"], ["train", "test", "restval"])
+    write(tmp_path, {"k.json": json.dumps(splits), "h.json": json.dumps({"anime": ["a fox"], "Photo": ["a cat"]})})
+    assert read_prompts(tmp_path / "k.json@train,restval") == ["a fox", "a dog"]
+    assert read_prompts(tmp_path / "h.json@photo") == ["a cat"]
+    assert not caplog.text
+    assert len(read_prompts(tmp_path / "k.json")) == 3
+    assert "all its splits are read (restval, test, train)" in caplog.text
+    with pytest.raises(ValueError, match=r"no split or category 'val'\. It has restval, test, train"):
+        read_prompts(tmp_path / "k.json@val")
+
+
+def test_a_folder_has_a_prompt_in_each_text_file_or_else_lists_of_them(tmp_path):
+    write(tmp_path / "dpg", {"10.txt": PROMPTS[1], "2.TXT": PROMPTS[0] + "\r\n", "._2.txt": b"\0", "2.json": "{}"})
+    write(tmp_path / "hps", {"anime.json": json.dumps(PROMPTS[:1]), "photo.json": json.dumps(PROMPTS[1:])})
+    assert read_prompts(tmp_path / "dpg") == read_prompts(tmp_path / "hps") == PROMPTS
+    with pytest.raises(ValueError, match=r"colour\.txt has 2 lines.*name the file itself"):
+        read_prompts(write(tmp_path / "dpg", {"colour.txt": "a red fox\na blue fox\n"}))
+
+
 def test_an_empty_prompt_file(tmp_path):
     (tmp_path / "empty.txt").write_text("\n \n")
     with pytest.raises(ValueError, match="holds no prompts"):
@@ -41,6 +73,11 @@ def test_an_empty_prompt_file(tmp_path):
         ("image reward.json", [{"id": i, "text": "?", "prompt": prompt} for i, prompt in enumerate(PROMPTS)]),
         ("coco.json", {"images": [], "annotations": [{"image_id": 1, "caption": prompt} for prompt in PROMPTS]}),
         ("by id.json", {f"id{i}": {"prompt": prompt} for i, prompt in enumerate(PROMPTS)}),
+        ("hpsv2.json", {"anime": PROMPTS[:1], "concept-art": PROMPTS[1:]}),
+        ("columns.json", {"prompt": PROMPTS, "style": ["anime", "photo"]}),
+        ("mjhq.json", {f"a{i}": {"category": "logo", "prompt": prompt} for i, prompt in enumerate(PROMPTS)}),
+        ("karpathy.json", karpathy(["a.jpg", "b.jpg"], PROMPTS)),
+        ("tifa.json", [{"id": i, "caption": PROMPTS[i], "question": str(k)} for i in range(2) for k in range(3)]),
         ("wrapped.JSON", {"version": 1, "prompts": PROMPTS}),
         ("lines.json", "\n".join(json.dumps({"prompt": prompt}) for prompt in PROMPTS)),
         ("strings.jsonl", "\n".join(map(json.dumps, PROMPTS))),

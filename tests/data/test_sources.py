@@ -1,12 +1,18 @@
 """Every layout gives the same samples, and every fault is named."""
 
+import io
 import json
 import shutil
 import unicodedata
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from fastguide.data.images import to_rgb
+from fastguide.data.samples import Source
+from fastguide.data.sources import read_samples
 from fastguide.runtime.outputs import own_files
 from tests.data.files import (
     BLUE,
@@ -20,6 +26,7 @@ from tests.data.files import (
     beside,
     contents,
     encoded,
+    karpathy,
     parquet,
     survey,
     tar,
@@ -36,7 +43,17 @@ SHEET = "My photos;;\r\n;;\r\nFile Name; CAPTION;\r\n0.png;a café, at night;\r\
 SHEET += '1.PNG;"the ""moon""; full";\r\n.\\2.v1.png;=1+1;\r\n'
 PAIRS = FILES | beside(".txt")
 FACTS = beside(".json", lambda caption: json.dumps({"Caption": caption}).encode())
+KINDS = ["animals", "logo", "logo"]
+MJHQ = json.dumps({f"a{i}": {"category": KINDS[i], "prompt": caption} for i, caption in enumerate(CAPTIONS)})
+MJHQ_IMAGES = {f"{KINDS[i]}/a{i}.jpg": content for i, content in enumerate(FILES.values())}
 LAYOUTS = {
+    "Karpathy's COCO": under("val2014", FILES)
+    | {"dataset_coco.json": json.dumps(karpathy(NAMES, CAPTIONS, filepath="val2014"))},
+    "Karpathy's Flickr": under("flickr30k-images", FILES)
+    | {"dataset_flickr30k.json": json.dumps(karpathy(NAMES, CAPTIONS))},
+    "MJHQ": MJHQ_IMAGES | {"meta_data.json": MJHQ},
+    "MJHQ, extracted into a folder": under("mjhq30k_imgs", MJHQ_IMAGES) | {"meta_data.json": MJHQ},
+    "another tool's meta_data.json": PAIRS | {"meta_data.json": '{"version": 1}'},
     "csv": FILES | {"metadata.csv": CSV},
     "csv with a byte order mark": FILES | {"Metadata.CSV": CSV.encode("utf-8-sig")},
     "csv in utf-16": FILES | {"metadata.csv": CSV.encode("utf-16")},
@@ -103,6 +120,9 @@ def test_layouts(layout, tmp_path):
         ({"Cat.png": RED, "cat.png": BLUE, "cat.txt": "blue"}, "Cat.png has no caption"),
         ({"0.tar": tar(FILES | beside(".json", lambda _: b"7"))}, "0.json: expected a JSON object"),
         ({"0.parquet": b"PAR1"}, "truncated or not Parquet"),
+        (under("real", MJHQ_IMAGES) | under("made", MJHQ_IMAGES) | {"meta_data.json": MJHQ}, "is in both"),
+        ({"meta_data.json": MJHQ}, r"record 1: the image .*animals/a0.jpg is missing"),
+        ({"dataset_coco.json": '{"images": [{"sentences": []}]}'}, "not a Karpathy split"),
         ({"captions.json": "{}"}, "not a COCO captions file"),
         ({"big.png": encoded(Image.new("1", (12_000, 12_000))), "big.txt": "big"}, "big.png has more than"),
     ],
@@ -138,6 +158,57 @@ def test_a_link_that_leads_nowhere_is_named(name, tmp_path):
     (tmp_path / name).symlink_to("gone")
     with pytest.raises(FileNotFoundError, match=f"{name} is missing: its link leads nowhere"):
         survey(tmp_path)
+
+
+def test_a_split_or_a_category_is_named_after_the_file(tmp_path):
+    splits = json.dumps(karpathy(NAMES, CAPTIONS, ["test", "train", "restval"], filepath="val2014"))
+    write(tmp_path, under("images/val2014", FILES) | {"annotations/dataset_coco.json": splits})
+    write(tmp_path, MJHQ_IMAGES | {"meta_data.json": MJHQ})
+    assert contents(tmp_path / "annotations/dataset_coco.json@train,restval") == EXPECTED[1:]
+    assert contents(tmp_path / "meta_data.json@animals") == EXPECTED[:1]
+
+
+FORMS = {
+    "PIL": lambda path: Image.open(path).convert("RGBA"),
+    "path": lambda path: path,
+    "name": str,
+    "bytes": lambda path: path.read_bytes(),
+    "an undecoded cell": lambda path: {"bytes": path.read_bytes(), "path": "gone.png"},
+    "array": lambda path: np.array(Image.open(path).convert("RGB")),
+    "tensor": lambda path: torch.tensor(np.array(Image.open(path).convert("RGB"))).permute(2, 0, 1) / 255,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_sequence_of_pairs_or_of_rows(form, tmp_path):
+    pairs = [(FORMS[form](write(tmp_path, FILES) / name), text) for name, text in zip(NAMES, CAPTIONS, strict=True)]
+    rows = [{"id": 7, "Image": image, "caption": [text]} for image, text in pairs]
+    assert contents(pairs) == contents(rows) == EXPECTED
+    assert survey(pairs) == 3
+
+
+def test_an_image_in_memory_is_turned_upright_and_is_not_changed():
+    (tags := Image.Exif())[0x0112] = 6
+    image = Image.open(io.BytesIO(encoded(Image.new("RGB", (4, 2)), "JPEG", exif=tags)))
+    (sample,) = read_samples(Source([(image, "a photo")]))
+    assert (to_rgb(sample.read()).size, image.size, image.getexif()[0x0112]) == ((2, 4), (4, 2), 6)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([], "the data is empty"),
+        (["a fox", "a cat"], "item 0 of the data is neither"),
+        ([(RED, "red"), (RED, 7)], "item 1 of the data: the caption 7 is not a string"),
+        ([(torch.full((3, 4, 4), -0.5), "red")], r"item 0 of the data: .* floats in \[0, 1\]"),
+        ([("gone.png", "red")], "the image gone.png is missing"),
+        ({"train": [(RED, "red")]}, "one split of a table"),
+        (iter([(RED, "red")]), "is a list_iterator"),
+    ],
+)
+def test_faults_of_a_sequence_are_named(data, message):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        survey(data)
 
 
 def test_a_linked_folder_counts_once(tmp_path):

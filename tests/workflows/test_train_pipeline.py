@@ -9,6 +9,7 @@ import fastguide as fg
 peft, accelerate = pytest.importorskip("peft"), pytest.importorskip("accelerate")
 from fastguide.runtime.fingerprints import fingerprint  # noqa: E402
 from tests import tiny  # noqa: E402
+from tests.data.files import write  # noqa: E402
 
 QUICK = {"objective": "mmd-sc", "steps": 2, "batch_size": 4, "sampling_steps": 2, "features": "latents", "held_out": 2}
 
@@ -124,6 +125,24 @@ def test_a_released_checkpoint_resumes(train, tmp_path):
     assert torch.equal(train(pipe, resume=True).weights, expected.weights)
     with pytest.raises(ValueError, match="negative_prompt was"):
         train(pipe, resume=True, negative_prompt="a dog")
+
+
+def test_pairs_in_memory_give_the_schedule_of_their_folder(train, tmp_path):
+    pipe, files = tiny.pipeline("sd3"), sorted((tmp_path / "data").glob("*.png"), reverse=True)
+    pairs = [(file.read_bytes(), file.with_suffix(".txt").read_text()) for file in files]
+    assert torch.equal(train(pipe).weights, train(pipe, "pairs", pairs).weights)
+    rows = [{"image": tiny.picture(number), "text": text} for number, (_, text) in enumerate(pairs)]
+    assert train(pipe, "rows", rows).weights.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"a.txt": "a fox"}, {"a.csv": "prompt\na fox"}, {"a.json": '["a fox"]'}, {"a.jsonl": '{"prompt": "a fox"}'}, {}],
+)
+def test_prompts_alone_are_told_why_they_will_not_do(files, train, tmp_path):
+    folder = write(tmp_path / "prompts", files or {"0.txt": "a fox", "1.txt": "a cat"})
+    with pytest.raises(ValueError, match=r"Prompts alone will not do, since .* real ones"):
+        train(tiny.pipeline("sd3"), data=folder.joinpath(*files))
 
 
 def test_refusals(train):
