@@ -1,4 +1,4 @@
-"""What follows from a sample's few sums: the statistics, and the weights of each rule.
+"""What follows from a sample's few numbers: the statistics, the weights of each rule, and the network's window.
 
 These use nothing but operators, so the reference applies them to [B] tensors and Numba compiles them for numbers.
 
@@ -23,6 +23,20 @@ def geometry(cond_cond: Value, delta_delta: Value, x_x: Value, x_delta: Value) -
     """|cond|, |delta| and cos(x, delta)."""
     delta_norm = (delta_delta + TINY) ** 0.5
     return (cond_cond + TINY) ** 0.5, delta_norm, x_delta / ((x_x + TINY) ** 0.5 * delta_norm)
+
+
+def clock(s: Value, dt: Value, window: float) -> tuple[Value, Value, Value]:
+    """The three times that the guidance network sees. One with a window is blind to the step's length."""
+    return (s, s, 0 * s) if window else (s, s + dt, dt)
+
+
+def overlap(place: Value, window: float, shift: float, s: Value, t: Value) -> Value:
+    """The share of the step from s to t that lies in the window, whose `place` is from 0 to 1. It is continuous."""
+    s, t = shift * s / (1 + (shift - 1) * s), shift * t / (1 + (shift - 1) * t)
+    opens = (1 - window) * place
+    closes = opens + window
+    inside = (t * (t < closes) + closes * (t >= closes)) - (s * (s > opens) + opens * (s <= opens))
+    return abs(inside * (inside > 0)) / (t - s + TINY)
 
 
 def rescale(moments: tuple[Value, ...], size: int, omega: Value, phi: float, _: float) -> tuple[Value, Value]:

@@ -104,3 +104,28 @@ def test_a_second_process_compiles_nothing():
 
 def test_a_numba_that_cannot_load_leaves_the_reference():
     assert "using plain PyTorch" in run("assert step()", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="-f16c")
+
+
+def test_a_thread_with_a_small_stack():
+    run(
+        """
+import threading
+results, strided = [step()], x.view(1, 1024, 1024).mT[:, ::2]
+strides = lambda: fg.guided_euler_step(strided, strided, strided, omega=1.0, s=0.0, t=0.5, backend="cpu")
+strides()
+threading.stack_size(128 << 10)
+thread = threading.Thread(target=lambda: results.extend([step(), bool((strides() == 1.5).all())]))
+thread.start()
+thread.join()
+assert results == [True] * 3
+"""
+    )
+
+
+def test_an_emptied_cache_and_a_python_without_madv_free(tmp_path):
+    run("assert step()", NUMBA_CACHE_DIR=str(tmp_path))
+    for index in (indexes := list(tmp_path.rglob("*.nbi"))):
+        index.write_bytes(b"")
+    large = "import mmap; vars(mmap).pop('MADV_FREE', 0); x = torch.ones(1, 1 << 23); step()\n"
+    assert indexes
+    assert run(f"assert step()\n{large}", NUMBA_CACHE_DIR=str(tmp_path)) == ""

@@ -67,3 +67,13 @@ def test_the_window_of_a_dial_schedule(shift, backend):
     times = torch.tensor(time_grid(5, shift), device=DEVICE)
     omega = assert_learned(bound, latents((5, 200)), backend, times[:-1], times[1:])
     assert 3 <= omega.count_nonzero() <= 4
+
+
+@pytest.mark.parametrize("samples", [6, 40])
+def test_samples_that_repeat_times_prompts_or_latents(samples, backend):
+    if samples > 6 and backend == "triton" and DEVICE == "cpu":
+        pytest.skip("only the CPU back end treats a large batch apart")
+    order = torch.arange(samples, device=DEVICE)
+    operands = [v[order // 2] for v in latents((samples, 50))]
+    bound = random_schedule().bind(torch.randn(samples, 12, device=DEVICE)[order // 3])
+    assert_learned(bound, operands, backend, 0.01 * (order // 4), 0.5)

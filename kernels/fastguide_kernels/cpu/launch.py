@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from fastguide_kernels import formulas
-from fastguide_kernels.cpu import lanes, passes, results, threads, tiles, walk
+from fastguide_kernels.cpu import lanes, network, passes, results, threads, tiles, walk
 from fastguide_kernels.cpu.passes import SLOTS, UNCOND, X
-from fastguide_kernels.operands import CHECK_SUMS, MAX_HISTORY, Architecture, Gradients, Network, Operands, Scalar
-from fastguide_kernels.reference import network
+from fastguide_kernels.operands import CHECK_SUMS, MAX_HISTORY, Gradients, Network, Operands, Scalar
 from fastguide_kernels.strides import Strides, coalesce
 
 FORMS = {torch.float32: lanes.FP32, torch.bfloat16: lanes.BF16, torch.float16: lanes.FP16}
@@ -24,8 +23,6 @@ _NO_WEIGHTS = (0.0,) * MAX_HISTORY
 _EULER = (1.0, 1.0, 0.0, *_NO_WEIGHTS, 0.0, *_NO_WEIGHTS)
 _NO_TENSORS = (0,) * 6
 _NO_RULE = ("", 0.0, 0.0)
-KEPT_NETWORKS = 4
-_layers: dict[tuple[int, Architecture, int], network.Layers] = {}
 
 
 class _Kind:
@@ -37,7 +34,7 @@ class _Kind:
         self.batch, size = shape[0], math.prod(shape[1:])
         self.elements = self.batch * size
         self.sums = ctypes.c_double * (self.batch * math.ceil(size / walk.CHUNK) * walk.SUMS)
-        self.pack = struct.Struct(f"12q{walk.CALL_BYTES // 8 - 12}d{len(latents)}q{8 * (SLOTS - len(latents))}x").pack
+        self.pack = struct.Struct(f"13q{walk.CALL_BYTES // 8 - 13}d{len(latents)}q{8 * (SLOTS - len(latents))}x").pack
         self.stats_like = torch.empty(self.batch, 5, dtype=torch.float32, device="cpu")  # the quickest way to allocate
         self.layout = _layout(shape, latents)
 
@@ -109,8 +106,10 @@ def _run(
         forecast = (*memory.forecast, *unused) if memory.forecast else (0.0, *_NO_WEIGHTS)
         mix = (0.0, *memory.mix[:2], *memory.mix.history, *unused, *forecast)
     summed = (0, 0) if totals is None else (totals.data_ptr(), totals.numel() // kind.batch)
-    head = kind.address, threads.PARALLEL, threads.count_for(kind.elements), 0 if stats is None else stats.data_ptr()
-    kind.run(kind.pack(*head, *summed, *scalars, *convention, first, second, *mix, *addresses), kind.sums())
+    team = threads.count_for(kind.elements)
+    head = kind.address, threads.PARALLEL, team, 0 if stats is None else stats.data_ptr(), *summed
+    buffers = threads.scratch(team * tiles.ALL_BUFFERS)
+    kind.run(kind.pack(*head, buffers, *scalars, *convention, first, second, *mix, *addresses), kind.sums())
     return stats
 
 
@@ -125,27 +124,12 @@ def stats(o: Operands, private: bool = False) -> Tensor:
     return _run("stats", o, o[:3], True)  # type: ignore[return-value]
 
 
-def _network_weights(given: Network, geometry: Tensor, size: int, same_times: bool) -> Tensor:
-    """The reference's network. Views of the live weights cannot go stale, so those of the last networks are kept."""
-    weights, embedding, architecture = given
-    if weights.dtype != torch.float32:
-        return network.omega(given, geometry, size, same_times)
-    with torch.inference_mode():
-        key = weights.data_ptr(), architecture, size
-        layers = _layers.get(key)
-        if layers is None or layers.w["time.weight"].data_ptr() != key[0]:  # share_memory_() moves a storage
-            if len(_layers) >= KEPT_NETWORKS:
-                _layers.clear()
-            layers = _layers[key] = network.prepare(weights.detach(), architecture, size)
-        return network.evaluate(layers, embedding, geometry, same_times)
-
-
 def step(o: Operands, private: bool = False) -> tuple[Tensor, Tensor | None]:
     """One pass for a given weight, after another that only reads if there is a rule or a network."""
     x, cond, uncond, omega, _, start, end, _, _, with_stats, out, memory = o
     if type(omega) is Network:
         geometry, same_times = stats(o), not (getattr(start, "ndim", 0) or getattr(end, "ndim", 0))
-        weights = _network_weights(omega, geometry, math.prod(cond.shape[1:]), same_times)
+        weights = network.omega(omega, geometry, math.prod(cond.shape[1:]), same_times)
         return step(o._replace(omega=weights, with_stats=False))[0], geometry if with_stats else None
     if out is None:
         out = results.empty_like(cond if x is None else x)

@@ -33,7 +33,7 @@ def compiled(function: Callable[..., Any], signature: Any, *variant: object) -> 
     function.__qualname__ = "_".join(map(str, [function.__name__, *variant, _DIGEST]))
     try:
         native = numba.cfunc(signature, cache=True, error_model="numpy")(function)
-    except (RuntimeError, OSError):  # no folder takes the cache, as in a read-only container
+    except Exception:  # the cache has no writable folder, or a damaged file. Any other error comes again.
         native = numba.cfunc(signature, error_model="numpy")(function)
     _alive.append(native)
     return int(native.address)

@@ -19,13 +19,13 @@ HUGE_PAGE = 2 << 20
 _spare: deque[mmap.mmap] = deque(maxlen=1)
 
 
-def _advise(block: mmap.mmap, advice: int) -> None:
-    with contextlib.suppress(OSError):  # a kernel may be built without it
-        block.madvise(advice)
+def _advise(block: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # the kernel or Python, as conda's, may be built without it
+        block.madvise(getattr(mmap, advice))
 
 
 def _release(block: mmap.mmap) -> None:
-    _advise(block, mmap.MADV_FREE)
+    _advise(block, "MADV_FREE")
     _spare.append(block)
 
 
@@ -34,7 +34,7 @@ def _block(size: int) -> mmap.mmap:
         if len(block := _spare.pop()) == size:
             return block
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    _advise(block, mmap.MADV_HUGEPAGE)
+    _advise(block, "MADV_HUGEPAGE")
     return block
 
 

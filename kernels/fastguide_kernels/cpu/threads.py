@@ -5,6 +5,7 @@ the cores. A build of PyTorch without `GOMP_parallel` gets one thread.
 """
 
 import ctypes
+import threading
 
 import torch
 
@@ -12,6 +13,20 @@ import fastguide_kernels
 
 PARALLEL: int = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 MIN_ELEMENTS = 1 << 16
+
+
+class _Scratch(threading.local):
+    memory = ctypes.create_string_buffer(0)
+
+
+_scratch = _Scratch()
+
+
+def scratch(size: int) -> int:
+    """The address of at least `size` bytes that only the calling thread uses. A thread's stack may be too small."""
+    if len(_scratch.memory) < size:
+        _scratch.memory = ctypes.create_string_buffer(size)
+    return ctypes.addressof(_scratch.memory)
 
 
 def count_for(elements: int) -> int:

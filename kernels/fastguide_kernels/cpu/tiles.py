@@ -18,7 +18,7 @@ from fastguide_kernels.cpu.passes import KEEP, OUT, SLOTS
 TILE = 4096
 MAX_RANK = 64  # every dimension that is left has two elements or more
 BUFFER_BYTES = 4 * TILE
-_ALL_BUFFERS, _ADDRESSES = SLOTS * BUFFER_BYTES, 8 * SLOTS
+ALL_BUFFERS, _ADDRESSES = SLOTS * BUFFER_BYTES, 8 * SLOTS
 
 # What follows from shapes, strides and dtypes. Strides are in bytes.
 LAYOUT = np.dtype(
@@ -32,7 +32,7 @@ LAYOUT = np.dtype(
     ]
 )
 # One loop over one sample. Bit k of `slots` says that the loop uses the latent in slot k.
-PASS = np.dtype([(name, "i8") for name in ("layout", "latents", "sample", "loop", "slots", "weights")])
+PASS = np.dtype([(name, "i8") for name in ("layout", "latents", "sample", "loop", "slots", "weights", "buffers")])
 
 
 @register_jitable
@@ -63,7 +63,7 @@ def stream(address: int, first: int, last: int, sums: int) -> None:
     """Runs the `PASS` at `address` over the elements from `first` to `last`."""
     task = at(address, PASS)
     layout, latents = at(task.layout, LAYOUT), at(task.latents, np.int64)
-    buffers, addresses = stack(_ALL_BUFFERS), stack(_ADDRESSES)
+    buffers, addresses = task.buffers, stack(_ADDRESSES)
     tile = at(addresses, np.int64)
     while first < last:
         count = min(last - first, TILE)

@@ -15,7 +15,7 @@ from numba.extending import register_jitable
 from fastguide_kernels import formulas
 from fastguide_kernels.cpu.native import at, compiled, invoke, stack, take_ticket
 from fastguide_kernels.cpu.passes import WEIGHTS
-from fastguide_kernels.cpu.tiles import PASS, TILE
+from fastguide_kernels.cpu.tiles import ALL_BUFFERS, PASS, TILE
 from fastguide_kernels.formulas import apg, geometry, rescale, scale_of, zero_star
 from fastguide_kernels.operands import GEOMETRY_SUMS, MAX_HISTORY, MOMENT_SUMS
 
@@ -47,10 +47,10 @@ KIND = np.dtype(
     ]
 )
 # One call. Each of omega, start and end is its number, plus this sample's double if it has an address.
-# `totals`, if given, receives the first `total_count` sums of each sample.
+# `totals`, if given, receives the first `total_count` sums of each sample. `buffers` has `ALL_BUFFERS` for each thread.
 CALL = np.dtype(
     [
-        *[(name, "i8") for name in ("kind", "parallel", "threads", "stats", "totals", "total_count")],
+        *[(name, "i8") for name in ("kind", "parallel", "threads", "stats", "totals", "total_count", "buffers")],
         ("addresses", "i8", 3),
         ("strides", "i8", 3),
         ("numbers", "f8", 3),
@@ -107,6 +107,7 @@ def work(address: int) -> None:
         share = take_ticket(address)
         if share >= call.threads:
             return
+        task.buffers = call.buffers + share * ALL_BUFFERS
         begin, end = grains * share // call.threads * shared.grain, grains * (share + 1) // call.threads * shared.grain
         while begin < end:
             task.sample = sample = begin // chunks

@@ -4,12 +4,14 @@ The vector is flat so that a kernel reads the live parameters through one pointe
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastguide_kernels import formulas
 from fastguide_kernels.operands import (
     FOURIER_PERIOD,
     FOURIER_SCALE,
@@ -17,7 +19,6 @@ from fastguide_kernels.operands import (
     NORM_EPS,
     RESIDUAL_BLOCKS,
     STATS_WIDTH,
-    TINY,
     WIDTH,
     Architecture,
     Network,
@@ -26,19 +27,46 @@ from fastguide_kernels.operands import (
 Times = tuple[Tensor, Tensor]
 
 
+class Layer(NamedTuple):
+    """silu(LayerNorm(Dense(what it reads, side by side)) + what it adds)."""
+
+    outputs: int
+    reads: tuple[str, ...]
+    adds: str = ""
+
+
+def _blocks() -> Iterator[tuple[str, Layer]]:
+    """Eq. 28."""
+    before = "trunk"
+    for i in range(RESIDUAL_BLOCKS):
+        yield f"block{i}.inner", Layer(WIDTH, (before,))
+        yield f"block{i}.outer", Layer(WIDTH, (f"block{i}.inner",), before)
+        before = f"block{i}.outer"
+
+
+BLOCKS = dict(_blocks())
+LAYERS = {
+    "time": Layer(WIDTH, ("clock",)),
+    "text": Layer(WIDTH, ("embedding",)),
+    "stats": Layer(STATS_WIDTH, ("geometry",)),
+    "trunk": Layer(WIDTH, ("time", "text", "stats")),
+    **BLOCKS,
+}
+
+
+def widths(architecture: Architecture) -> dict[str, int]:
+    """Of the network's three inputs, and then of each layer's outputs."""
+    inputs = {"clock": 3 * FOURIER_WIDTH, "embedding": architecture.embedding_dim, "geometry": 5}
+    return inputs | {name: layer.outputs for name, layer in LAYERS.items()}
+
+
 def layout(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     """The name and shape of each tensor in the flat vector, in order. `gpu.jit.network` walks the same order."""
-    layers = {
-        "time": (WIDTH, 3 * FOURIER_WIDTH),
-        "text": (WIDTH, architecture.embedding_dim),
-        "stats": (STATS_WIDTH, 5),
-        "trunk": (WIDTH, 2 * WIDTH + STATS_WIDTH),
-        **{f"block{i}.{half}": (WIDTH, WIDTH) for i in range(RESIDUAL_BLOCKS) for half in ("inner", "outer")},
-    }
+    width = widths(architecture)
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, shape in layers.items():
-        shapes[f"{name}.weight"] = shape
-        shapes |= {f"{name}.{vector}": shape[:1] for vector in ("bias", "gain", "shift")}
+    for name, layer in LAYERS.items():
+        shapes[f"{name}.weight"] = layer.outputs, sum([width[source] for source in layer.reads])
+        shapes |= {f"{name}.{vector}": (layer.outputs,) for vector in ("bias", "gain", "shift")}
     shapes |= {"head.weight": (1, WIDTH), "head.bias": (1,)}
     return shapes | {"gate": (WIDTH,)} if architecture.window else shapes
 
@@ -73,13 +101,17 @@ class Layers(NamedTuple):
     centre: Tensor  # [5]: turns norms into root mean squares, so that one network serves every resolution
 
 
-def prepare(weights: Tensor, architecture: Architecture, size: int) -> Layers:
-    """For latents with `size` elements a sample."""
-    w, index = unpack(weights, architecture), torch.arange(5, device=weights.device)
+def constants(like: Tensor, architecture: Architecture, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The last three of `Layers`, for latents with `size` elements a sample."""
+    index = torch.arange(5, device=like.device)
     seen = (index >= (0 if architecture.sees_state else 3)) & (index < (4 if architecture.window else 5))
-    centre = (index < 2).to(weights.dtype) * (0.5 * math.log(max(size, 1)))
+    return _frequencies(like), seen, (index < 2).to(like.dtype) * (0.5 * math.log(max(size, 1)))
+
+
+def prepare(weights: Tensor, architecture: Architecture, size: int) -> Layers:
+    w = unpack(weights, architecture)
     trunk = w["trunk.weight"].split([WIDTH, WIDTH, STATS_WIDTH], dim=1)
-    return Layers(w, trunk, architecture, _frequencies(weights), seen, centre)
+    return Layers(w, trunk, architecture, *constants(weights, architecture, size))
 
 
 def _normalised(w: dict[str, Tensor], name: str, h: Tensor) -> Tensor:
@@ -91,11 +123,7 @@ def _dense(w: dict[str, Tensor], name: str, h: Tensor) -> Tensor:
 
 
 def _overlap(architecture: Architecture, w: dict[str, Tensor], text: Tensor, s: Tensor, t: Tensor) -> Tensor:
-    """The share of the step from s to t that lies in the window. It is continuous in the window's place."""
-    window, shift = architecture.window, architecture.shift
-    opens = (1 - window) * (text * w["gate"]).sum(-1).sigmoid()
-    s, t = (shift * time / (1 + (shift - 1) * time) for time in (s, t))
-    return (t.minimum(opens + window) - s.maximum(opens)).clamp(min=0) / (t - s + TINY)
+    return formulas.overlap((text * w["gate"]).sum(-1).sigmoid(), architecture.window, architecture.shift, s, t)
 
 
 def gates(network: Network, s: Tensor, t: Tensor) -> Tensor:
@@ -118,15 +146,16 @@ def evaluate(
     w, (from_time, from_text, from_geometry), architecture, frequencies, seen, centre = layers
     with torch.autocast(stats.device.type, enabled=False):
         s, dt = _span(times[0] if times else stats[:1] if same_times else stats)
-        clock = [s, s, torch.zeros_like(s)] if architecture.window else [s, s + dt, dt]
+        clock = formulas.clock(s, dt, architecture.window)
         time = F.silu(_dense(w, "time", fourier(torch.stack(clock, dim=-1), frequencies)))
         time = F.linear(time, from_time, w["trunk.bias"])
         text = F.silu(_dense(w, "text", embedding.to(stats.dtype)))
         geometry = F.silu(_dense(w, "stats", torch.where(seen, stats - centre, 0.0)))
         h = F.linear(geometry, from_geometry) + F.linear(text, from_text) + (times[1] @ time if times else time)
-        h = F.silu(_normalised(w, "trunk", h))
-        for i in range(RESIDUAL_BLOCKS):
-            h = F.silu(h + _dense(w, f"block{i}.outer", F.silu(_dense(w, f"block{i}.inner", h))))  # Eq. 28
+        outputs = {"trunk": F.silu(_normalised(w, "trunk", h))}
+        for name, (_, (source,), adds) in BLOCKS.items():
+            h = _dense(w, name, outputs[source])
+            h = outputs[name] = F.silu(outputs[adds] + h if adds else h)
         weight = F.softplus(F.linear(h, w["head.weight"], w["head.bias"])).squeeze(-1)
     if not architecture.window:
         return weight
