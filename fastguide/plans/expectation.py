@@ -148,7 +148,7 @@ def _pools(elements: Array) -> NDArray[np.intp]:
 
 
 def _as_pictures(course: Course) -> Array:
-    """[N, 3, 3]: from a nudge and the changes of the outputs, to those of the denoised picture, damped if it is a guess.
+    """[N, 3, 3]: from a nudge and the outputs' changes to those of the denoised picture, damped early on.
 
     Under a sampler that adds noise it is these that vary slowly from step to step.
     """
@@ -166,7 +166,9 @@ def _responses(recordings: Sequence[Recording], course: Course, pooling: Array) 
         probed = recording.responses[:, :, 0, 0].sum(0) > 0
         weights = _interpolation(recording.course.times, probed, course.times, 2)
         units = _as_pictures(recording.course)
-        products += np.einsum("pf,kn,fnij->pkij", pooling, weights, units @ recording.responses @ units.mT, optimize=True)
+        products += np.einsum(
+            "pf,kn,fnij->pkij", pooling, weights, units @ recording.responses @ units.mT, optimize=True
+        )
     if course.churn:
         products = priors.blurred(products, sum(recording.probed for recording in recordings))
     guided = np.stack([0 * course.weights, 1 + 0 * course.weights, course.weights], axis=1)

@@ -46,7 +46,7 @@ class LearnedSchedule(NetworkSchedule, kind="learned"):
                 f"the schedule is on {weights.device}, its embedding on {condition.device} and x on {x.device}: "
                 "move them to one device"
             )
-        return Network(weights, condition.contiguous(), self.architecture)
+        return Network(weights.contiguous(), condition.contiguous(), self.architecture)
 
     def views(self) -> dict[str, Tensor]:
         return network.unpack(self.weights.detach(), self.architecture)

@@ -6,39 +6,33 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
-from torch.nn import Parameter
 
 from fastguide.step.table import MODULES, REFERENCE
-from fastguide.step.tracing import is_transformed
+from fastguide.step.tracing import are_plain, is_transformed, is_watched
 from fastguide_kernels.operands import Network, Operands, Rule, Scalar
 from fastguide_kernels.reference import network
 from fastguide_kernels.reference import step as reference
 
-# A subclass, such as a distributed or a fake tensor, may have no memory for a kernel to read.
-_PLAIN = frozenset((Tensor, Parameter, type(None)))
+
+def _tensors(o: Operands) -> tuple[object, ...]:
+    """All that a kernel would read or write, among numbers and Nones."""
+    x, cond, uncond, omega, _, start, end, _, _, _, out, memory = o
+    values: tuple[object, ...] = x, cond, uncond, out
+    if not (type(omega) is type(start) is type(end) is float):
+        values += (*omega[:2], start, end) if type(omega) is Network else (omega, start, end)
+    return values if memory is None else (*values, memory.keep, *memory.history)
 
 
-def _needs_reference(o: Operands) -> bool:
-    return not (type(o.x) in _PLAIN and type(o.cond) in _PLAIN and type(o.uncond) in _PLAIN) or is_transformed()
+def _needs_reference(values: tuple[object, ...], compiling: bool) -> bool:
+    return not are_plain(values, compiling) or is_transformed() or (not compiling and is_watched())
 
 
-def _wants_grad(*values: object) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
-
-
-def _needs_grad(o: Operands) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    x, cond, uncond, omega, _, start, end, _, _, _, _, memory = o
-    if cond.requires_grad or (x is not None and x.requires_grad) or (uncond is not None and uncond.requires_grad):
-        return True
-    if type(omega) is Network:
-        if omega.weights.requires_grad or omega.embedding.requires_grad:
-            return True
-        omega = 0.0
-    if memory is None and type(omega) is type(start) is type(end) is float:
-        return False
-    return _wants_grad(omega, start, end, *(() if memory is None else memory.history))
+def _wants_grad(values: tuple[object, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for value in values:
+            if value is not None and type(value) is not float and getattr(value, "requires_grad", False):
+                return True
+    return False
 
 
 def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
@@ -73,9 +67,10 @@ def clobbers(out: Tensor, source: Tensor | None) -> bool:
 
 
 def stats(backend: str, o: Operands) -> Tensor:
-    if backend == REFERENCE or _needs_reference(o):
-        return reference.stats(_with_tensors(o) if is_compiling() else o)
-    if not is_compiling():
+    compiling = is_compiling()
+    if backend == REFERENCE or _needs_reference(_tensors(o), compiling):
+        return reference.stats(_with_tensors(o) if compiling else o)
+    if not compiling:
         return MODULES[backend].stats(o)
     from fastguide.step import operators
 
@@ -85,8 +80,9 @@ def stats(backend: str, o: Operands) -> Tensor:
 
 def step(backend: str, o: Operands) -> tuple[Tensor, Tensor | None]:
     """The result, and the statistics if they were asked for. `backend` is what `table.choose` gave."""
-    compiling, needs_grad, out = is_compiling(), _needs_grad(o), o.out
-    if backend == REFERENCE or _needs_reference(o):
+    compiling, values, out = is_compiling(), _tensors(o), o.out
+    needs_grad = _wants_grad(values)
+    if backend == REFERENCE or _needs_reference(values, compiling):
         backend = REFERENCE
     elif not (compiling or needs_grad):
         if out is not None and (clobbers(out, o.x) or clobbers(out, o.cond) or clobbers(out, o.uncond)):
@@ -101,7 +97,7 @@ def step(backend: str, o: Operands) -> tuple[Tensor, Tensor | None]:
     if needs_grad and out is not None:  # the backward pass may need what `out` is about to overwrite
         o = Operands(o.x, o.cond.clone(), None if o.uncond is None else o.uncond.clone(), *o[3:])
     # The backward kernels cover a plain step's latents and omega. Autograd differentiates the reference for the rest.
-    plain = o.rule is None and o.uncond is not None and o.convention.lean == 0 and not _wants_grad(o.start, o.end)
+    plain = o.rule is None and o.uncond is not None and o.convention.lean == 0 and not _wants_grad((o.start, o.end))
     if backend == REFERENCE or o.memory is not None or (needs_grad and not plain):
         return reference.step(_with_tensors(o) if compiling else o)
     result, geometry = _operator_step(backend, _with_tensors(o))

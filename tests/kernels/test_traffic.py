@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 import fastguide as fg
 from fastguide.step.linear import Mix, linear_step
@@ -112,12 +112,13 @@ def test_a_learned_step_leaves_pytorch_only_its_result_to_allocate(traffic):
     fg.guided_euler_step(*operands, omega=bound, **TIMES)
     operators = []
 
-    class Record(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-            if not traffic.in_kernel:
-                operators.append(str(operator))
-            return operator(*arguments, **options or {})
+    class Record(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            if not traffic.in_kernel and isinstance(result, torch.Tensor) and not any(result is a for a in arguments):
+                operators.append(function)
+            return result
 
     with Record():
         fg.guided_euler_step(*operands, omega=bound, s=0.5, t=0.75, backend="triton")
-    assert operators == ["aten.empty_like.default"]
+    assert operators == [torch.empty_like]

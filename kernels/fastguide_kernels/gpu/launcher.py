@@ -23,7 +23,7 @@ KERNELS = {"step": step_kernel, "check": step_kernel, "reduce": reduce_kernel, "
 # Calling a compiled kernel directly skips Triton's dispatch, which is most of the host's time. It is not a documented
 # interface, so it is kept to the versions on which tests/kernels/test_compile.py has passed. ROCm also specialises
 # on the size of each allocation, which the key of a compiled kernel does not hold here.
-RELAUNCH = triton.__version__.startswith(("3.6.", "3.8.")) and torch.version.hip is None
+RELAUNCH = triton.__version__.startswith(("3.6.", "3.8.", "3.9.")) and torch.version.hip is None
 
 # Stands in for the multiprocessor count in the interpreter, where it makes a few programs share each sample.
 INTERPRETER_PROCESSORS = 4
@@ -59,7 +59,8 @@ class Launcher:
         chunks = geometry.chunk_count(self.batch, size, self.warps, processors)
         scratch = geometry.scratch_floats(chunks, learned, bool(rule))
         self.programs, self.floats = self.batch * chunks, self.batch * scratch
-        block = self.warps * geometry.ELEMENTS_PER_WARP
+        # With earlier velocities there are twice the latents to hold in registers.
+        block = self.warps * geometry.ELEMENTS_PER_WARP // (2 if len(strides) > 5 else 1)
         sizes, steps = coalesce(shape, strides)
         # Without the slowest size, dense latents of one layout share a kernel at every size.
         inner = tuple(sizes[:-1])
@@ -101,7 +102,9 @@ class Launcher:
             self.compiled[key] = compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
 
     def dispatch(self, tensors: tuple[Tensor | None, ...], numbers: tuple[Any, ...]) -> Any:
-        return self.kernel[(self.programs,)](*tensors, *numbers, *self.fixed, num_warps=self.warps)
+        return self.kernel[(self.programs,)](
+            *tensors, *numbers, *self.fixed, num_warps=self.warps, enable_fp_fusion=True
+        )
 
 
 @functools.lru_cache(maxsize=1024)

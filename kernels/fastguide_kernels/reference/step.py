@@ -55,12 +55,12 @@ def _plus(total: Tensor, weights: tuple[float, ...], terms: tuple[Tensor | None,
     return total
 
 
-def stats(o: Operands) -> Tensor:
+def stats(o: Operands, private: bool = False) -> Tensor:
     remaining, dt, scale = _times(o)
     return _stats(o.x, _velocity(o, o.cond, scale), _delta(o, scale), remaining, dt)
 
 
-def step(o: Operands) -> tuple[Tensor, Tensor | None]:
+def step(o: Operands, private: bool = False) -> tuple[Tensor, Tensor | None]:
     remaining, dt, scale = _times(o)
     cond, delta = _velocity(o, o.cond, scale), _delta(o, scale)
     geometry = _stats(o.x, cond, delta, remaining, dt) if o.with_stats or isinstance(o.omega, Network) else None
