@@ -50,7 +50,8 @@ def steadied(gram: Array, course: Course, elements: Array) -> Array:
     change[2::2] = states[1:] - kept * states[:-1] - (solver[1:, 1:] - kept * solver[:-1, 1:]) @ outputs
 
     products = change @ gram @ change.T
-    sizes, places = np.sqrt(np.einsum("pii->i", products).clip(min=1e-30)), 1 + _moved(steps - 1)
+    least = 1e-12 * products.max() + 1e-30  # a step that adds no noise has only rounding, which may be negative
+    sizes, places = np.sqrt(np.einsum("pii->i", products).clip(min=least)), 1 + _moved(steps - 1)
     products = products / sizes / sizes[:, None]
     orders = [np.concatenate([[0, 1], np.stack([2 * at, 2 * at + 1], 1).ravel(), [2 * steps]]) for at in places]
     products = np.mean([products[:, order][:, :, order] for order in orders], 0)

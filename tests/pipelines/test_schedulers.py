@@ -53,8 +53,9 @@ def test_speed_one_and_calibration_are_stock_on_every_scheduler():
         if not report.plan.samples:
             unplanned.add(name)
             continue
-        with fg.guide(pipe, plan=report.plan, speed=2, max_error=float("inf")):
+        with fg.guide(pipe, plan=report.plan, speed=2, max_error=float("inf")) as report:
             assert all(map(torch.equal, outcome(pipe)[1:], stock[1:])), name
+        assert 0 <= report.error < float("inf"), name
     assert len(tested) >= 30
     assert unplanned == {"IPNDMScheduler"}  # which has no noise levels
 
