@@ -29,7 +29,8 @@ def take(cond: Cond, rows: slice | Tensor) -> Cond:
 
 def is_compiled(model: Any) -> bool:
     """Whether `torch.compile` wraps a function, a module or any of its blocks. Each batch size then costs a graph."""
-    parts = model.modules() if isinstance(model, torch.nn.Module) else [model]
+    modules = list(getattr(getattr(model, "__self__", model), "modules", list)())  # a method runs those of its object
+    parts = [model, *modules, *(vars(module).get("forward") for module in modules)]
     return any(getattr(p, "_compiled_call_impl", None) or hasattr(p, "_torchdynamo_orig_callable") for p in parts)
 
 

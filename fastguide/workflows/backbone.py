@@ -1,6 +1,7 @@
 """A text-to-image pipeline as the flow model, encoders and decoder that training and evaluation need."""
 
 import math
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -106,6 +107,10 @@ class Backbone(Loaded):
             )
             parts.append(-output)
         return torch.cat(parts)
+
+    def modules(self) -> Iterator[nn.Module]:
+        """Those that `velocity` runs, by which sampling tells whether it is compiled."""
+        return self.pipe.transformer.modules()
 
     def flow_options(self) -> dict[str, Any]:
         """What `fg.train` and `fg.sample` need besides `velocity` to treat latents as the pipeline does."""

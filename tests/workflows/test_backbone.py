@@ -17,6 +17,7 @@ from fastguide.sampling.euler import time_grid  # noqa: E402
 from fastguide.sampling.flow import Flow  # noqa: E402
 from fastguide.workflows.backbone import Backbone  # noqa: E402
 from tests import tiny  # noqa: E402
+from tests.pipelines.zoo import count_samples  # noqa: E402
 
 CPU = torch.device("cpu")
 
@@ -40,6 +41,23 @@ def test_sampling_from_the_cache_equals_the_guided_pipeline(family, tmp_path):
     samples, weights = fg.sample(backbone.velocity, noise, cond, omega=schedule, return_omega=True, **options)
     torch.testing.assert_close(weights, torch.stack(report.weights), atol=1e-4, rtol=0)
     torch.testing.assert_close(backbone.decode(samples), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("how", ["not", "wrapped", "in place", "its forward"])
+def test_a_compiled_denoiser_meets_two_batch_sizes_in_training(how):
+    backbone = Backbone(pipe := tiny.pipeline("sd3"), CPU, tiny.SIZE)
+    model, sizes = pipe.transformer, count_samples(pipe.transformer)
+    if how == "wrapped":
+        pipe.transformer = torch.compile(model, backend="eager")
+    elif how == "in place":
+        model.compile(backend="eager")
+    elif how == "its forward":
+        model.forward = torch.compile(model.forward, backend="eager")
+    cond = backbone.encode_prompts(["a cat", "a dog"])
+    options = {"negative": {name: value[0] for name, value in cond.items()}, "omega": torch.tensor([0.0, 2.0])}
+    with torch.compiler.set_stance("force_eager"):
+        fg.sample(backbone.velocity, torch.randn(2, 16, 8, 8), cond, steps=1, **options)
+    assert sizes == [3 if how == "not" else 4]
 
 
 @pytest.mark.parametrize("family", tiny.IMAGE_FAMILIES)
