@@ -13,6 +13,12 @@ from fastguide.schedules.fixed import Interval, IntervalDial
 
 LEARNED = "learned"  # the name of the schedule as it loads, at its default strength
 
+LEGEND = """
+* The best hand-set schedule: the closest to your images among those that follow the prompts about as well.
+"Ahead by" is how much worse a learned schedule could get, in both scores at once, before a hand-set one matches it.
+It is a share of the spread among the hand-set rows. The judges had no part in training, and +- is a 95% interval.
+"""
+
 
 class Outcome(enum.Enum):
     BETTER = "is BETTER than"
@@ -23,18 +29,19 @@ class Outcome(enum.Enum):
 class Point(NamedTuple):
     alignment: Estimate
     distance: Estimate
+    passes: float  # of the model, for one picture
 
     @classmethod
-    def of(cls, scores: Tensor, features: Tensor, real: Tensor) -> Self:
+    def of(cls, scores: Tensor, features: Tensor, real: Tensor, passes: float) -> Self:
         """From samples' [N] alignments and [N, D] features. All estimates leave out the same groups, so they pair."""
         groups, sums = min(FEATURE_GROUPS, len(scores)), [Sums() for _ in range(3)]
         for each, values in zip(sums, (scores, features, real), strict=True):
             each.add(values, [number % groups for number in range(len(values))])
-        return cls(mean_estimate(sums[0]), frechet_estimate(*sums[1:]))
+        return cls(mean_estimate(sums[0]), frechet_estimate(*sums[1:]), passes)
 
     def replicates(self) -> list[tuple[float, float]]:
         """(alignment, distance) of all samples, and then without each group. Rounding may go below 0."""
-        alignments, distances = ([estimate.value, *estimate.left_out.tolist()] for estimate in self)
+        alignments, distances = ([each.value, *each.left_out.tolist()] for each in (self.alignment, self.distance))
         return [(alignment, max(distance, 1e-9)) for alignment, distance in zip(alignments, distances, strict=True)]
 
 
@@ -74,8 +81,8 @@ class Verdict:
         out_of_reach = all(gain.value > gain.margin() for gain in gains)  # then its distance buys what no rival offers
         return Outcome.WORSE if ahead.value < -ahead.margin() and not out_of_reach else Outcome.UNCLEAR
 
-    def best_hand_set(self) -> IntervalDial:
-        """The rival closest to the data among those as aligned as the learned one, with its curve as the strength.
+    def best_rival(self) -> Interval:
+        """The rival closest to the data among those as aligned as the learned one.
 
         A learned schedule that failed to guide sets no standard: the rival must make half of the gain on offer.
         """
@@ -83,7 +90,11 @@ class Verdict:
         unguided, highest = next(iter(alignments.values())), max(alignments.values())
         level = min(max(self.learned[LEARNED].alignment.value, (unguided + highest) / 2), highest)
         enough = (rival for rival, alignment in alignments.items() if alignment >= level)
-        best = min(enough, key=lambda rival: self.rivals[rival].distance.value)
+        return min(enough, key=lambda rival: self.rivals[rival].distance.value)
+
+    def best_hand_set(self) -> IntervalDial:
+        """The `best_rival`, with its curve as the strength."""
+        best = self.best_rival()
         strongest = next(curve for curve in self.curves() if best in curve)[-1]
         return IntervalDial(best.omega, best.start, best.stop, middle=best.omega, strongest=strongest.omega)
 
@@ -91,18 +102,16 @@ class Verdict:
         return {name_of(rival): point for rival, point in self.rivals.items()} | self.learned
 
     def summary(self) -> str:
-        def cell(estimate: Estimate, sign: str = "") -> str:
-            return f"{estimate.value:{sign}.3f} +- {estimate.margin():.3f}".rjust(19)
+        def cell(estimate: Estimate, spec: str = ".3f") -> str:
+            return f"{estimate.value:{spec}} +- {estimate.margin():{spec.lstrip('+')}}"
 
-        lines = [f"{f'on {self.samples} held-out prompts':<32}{'alignment':>19}{'distance':>19}{'lead':>19}"]
+        rows = [
+            (f"on {self.samples} held-out prompts", "alignment", "distance", "passes", "ahead by"),
+            ("", "higher is better", "lower is better", "a picture", ""),
+        ]
         for name, point in self.points().items():
-            ahead = cell(self.lead(name), "+") if name in self.learned else ""
-            lines.append(f"{name:<32}{cell(point.alignment)}{cell(point.distance)}{ahead}")
-        return "\n".join(
-            [
-                *lines,
-                "\nThe judges had no part in training. The lead is the share of the hand-set schedules' range that a",
-                "learned one could lose, in both columns, before they match it. The intervals are 95%.",
-                f"The learned schedule {self.outcome().value} the best hand-set one.",
-            ]
-        )
+            ahead = cell(self.lead(name), "+.1%") if name in self.learned else ""
+            mark = " *" * (name == name_of(self.best_rival()))
+            rows.append((name + mark, cell(point.alignment), cell(point.distance), f"{point.passes:.1f}", ahead))
+        table = "\n".join("{:<34}{:>18}{:>20}{:>11}{:>19}".format(*row).rstrip() for row in rows)
+        return f"{table}\n{LEGEND}\nThe learned schedule {self.outcome().value} the best hand-set one."

@@ -19,6 +19,7 @@ from fastguide.runtime import processes
 from fastguide.runtime.files import write_atomically
 from fastguide.runtime.outputs import in_the_way, own_files, refuse_foreign
 from fastguide.sampling.grid import time_grid
+from fastguide.sampling.stepper import Stepper
 from fastguide.schedules import DialSchedule, Interval, NetworkSchedule, Schedule, load_schedule
 from fastguide.schedules.base import WEIGHTS_FILE
 from fastguide.training import held_out
@@ -57,6 +58,13 @@ class Dinov2Judge:
         return torch.cat([tokens[:, :1], quarters.flatten(2).mT], 1)
 
 
+def _passes(omega: Schedule, embeddings: Tensor, settings: Settings) -> float:
+    """The mean for one picture, over the prompts with these embeddings."""
+    bound = omega.bind(embeddings) if isinstance(omega, NetworkSchedule) else omega
+    steps = Stepper(omega=bound, times=time_grid(settings.sampling_steps, settings.shift))
+    return sum(step.passes(len(embeddings)) for step in steps) / len(embeddings)
+
+
 def compare(
     judge: Dinov2Judge,
     backbone: Backbone,
@@ -83,10 +91,11 @@ def compare(
         turned = {k: {f"{LEARNED}, strength {k}": schedule.at_strength(k)} for k in (0, 1)}
         learned = turned[0] | learned | turned[1]
     rivals = [Interval(w, *time_grid(part, settings.shift)) for part, weights in RIVALS.items() for w in weights]
+    _, asked = held_out.real_data(dataclasses.replace(judged, features=lambda x: x.flatten(1)[:, :1]), settings)
     points, reference = [], axes(real[:, :width])
     for omega in tqdm([*learned.values(), *rivals], "judging", unit=" schedules", disable=not task.progress):
         alignments, features = held_out.outcomes(judged, settings, omega)
-        points.append(Point.of(alignments, features, reference))
+        points.append(Point.of(alignments, features, reference, _passes(omega, asked, settings)))
     ours, theirs = points[: len(learned)], points[len(learned) :]
     return Verdict(dict(zip(learned, ours, strict=True)), dict(zip(rivals, theirs, strict=True)), count)
 
@@ -115,9 +124,12 @@ def settle(verdict: Verdict, learned: NetworkSchedule, out: Path) -> Schedule:
         curves[LEARNED] = [figures[name] for name in verdict.learned]
         columns = "alignment", "distance", "alignment_margin", "distance_margin"
         table = {name: dict(zip(columns, row, strict=True)) for name, row in figures.items()}
+        for name, point in verdict.points().items():
+            table[name]["passes"] = point.passes
         for name in verdict.learned:
             table[name] |= {"lead": (lead := verdict.lead(name)).value, "lead_margin": lead.margin()}
         record = {"outcome": verdict.outcome().name.lower(), "prompts": verdict.samples, "schedules": table}
+        record["best_hand_set"] = name_of(verdict.best_rival())
         with own_files(out, FILES):
             write_atomically(out / VERDICT_FILE, json.dumps(record, indent=2) + "\n")
             plot_trade_off({"on held-out prompts": curves}, "alignment", "Frechet distance", out / PLOT_FILE)

@@ -26,7 +26,7 @@ def verdict(alignment, shift, seed=0):
 
     def point(alignment, shift):
         values = shared + 0.2 * torch.randn(COUNT, 5, generator=generator)
-        return Point.of(values[:, 0] + alignment, values[:, 1:] + shift, real[:, 1:])
+        return Point.of(values[:, 0] + alignment, values[:, 1:] + shift, real[:, 1:], 24 - shift)
 
     return Verdict({LEARNED: point(alignment, shift)}, {rival: point(*at) for rival, at in RIVALS.items()}, COUNT)
 
@@ -61,6 +61,9 @@ def test_a_copy_of_a_rival_is_seldom_called_different_and_its_interval_is_as_wid
 def test_the_best_hand_set_schedule_is_as_aligned_and_closest(alignment, omega, start):
     best = verdict(alignment, 5.0).best_hand_set()
     assert (best.omega, best.start, best.stop) == (omega, start, 1)
+    (marked,) = (line for line in verdict(alignment, 5.0).summary().splitlines() if " * " in line)
+    assert marked.startswith(f"interval {omega} on [0.4, 1] *" if start else f"constant {omega} *")
+    assert float(marked.split()[-1]) == 24 - RIVALS[fg.Interval(omega, start, 1)][1]
     assert [best.at_strength(k).omega for k in (0, 0.25, 0.5, 1)] == [0, omega / 2, omega, 6]
 
 

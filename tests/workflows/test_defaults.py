@@ -11,10 +11,12 @@ import fastguide as fg
 
 pytest.importorskip("diffusers")
 from fastguide.evaluation.verdict import Outcome, Verdict
+from fastguide.training import held_out
 from fastguide.training.settings import make_settings
 from fastguide.workflows import rewards
 from fastguide.workflows.options import PIPELINE_ROLLOUT, TrainOptions
 from tests import tiny
+from tests.pipelines.zoo import count_samples
 
 QUICK = {"steps": 2, "batch_size": 8, "sampling_steps": 2, "probe_size": 4}
 
@@ -53,6 +55,23 @@ def test_out_holds_the_learned_schedule_unless_it_is_worse(outcome, train, share
         assert tiny.call(shared[2]).isfinite().all()
     assert train(**QUICK, resume=True) == loaded
     assert torch.equal(fg.load_schedule(tmp_path / "learned").weights, learned.weights)
+
+
+def test_the_verdict_gives_the_passes_that_each_schedule_ran(train, shared, tmp_path, monkeypatch):
+    rows, counted, outcomes = count_samples(model := shared[2].transformer), [], held_out.outcomes
+
+    def counting(*arguments, **options):
+        rows.clear()
+        result = outcomes(*arguments, **options)
+        counted.append(sum(rows) / len(result[0]))
+        return result
+
+    monkeypatch.setattr(held_out, "outcomes", counting)
+    train(**QUICK | {"sampling_steps": 6})
+    model._forward_pre_hooks.clear()
+    stated = [row["passes"] for row in json.loads((tmp_path / "verdict.json").read_text())["schedules"].values()]
+    assert stated == [*counted[-9:], *counted[-12:-9]]
+    assert stated[:2] == [6, 12]
 
 
 def test_a_whole_command_stays_within_400_000_model_passes(train, shared, monkeypatch):
