@@ -38,21 +38,25 @@ def calibrate(model: str, prompt_file: Path | None, notation: str | None, existi
     from fastguide.runtime.outputs import refuse_foreign
     from fastguide.schedules.notation import parse_schedule
     from fastguide.workflows import calibration
-    from fastguide.workflows.generation import load_for_calls, place
-    from fastguide.workflows.loaded import require_arguments
+    from fastguide.workflows.generation import check_guidance, loader, place
+    from fastguide.workflows.loaded import Loaded, require_arguments
 
     given = read_prompts(prompt_file, values["encoding"]) if prompt_file else []
     prompts, held_out = calibration.split_prompts(given, values["pictures"], values["tried"])
     schedule, plan = parse_schedule(notation) if notation else None, load_plan(existing) if existing else None
-    arguments, scheduler, loading = (
-        call_arguments(values),
-        scheduler_maker(values["scheduler"]),
-        build(ModelOptions, values),
-    )
-    out, device = values["out"] or Path("runs/trial" if plan else "runs/plan"), processes.default_device()
-    name = fingerprint(
-        str(Path(model).resolve()) if Path(model).exists() else model.removeprefix("hf://"), loading.lora
-    )
+    arguments, scheduler = call_arguments(values), scheduler_maker(values["scheduler"])
+    loading, out = build(ModelOptions, values), values["out"] or Path("runs/trial" if plan else "runs/plan")
+    place_of_model = str(Path(model).resolve()) if Path(model).exists() else model.removeprefix("hf://")
+    name = fingerprint(place_of_model, loading.lora)
+    processes.default_device()  # which joins the other processes
+
+    def check(loaded: Loaded) -> None:
+        pipe = loaded.pipe
+        require_arguments(pipe, "num_inference_steps", *loaded.call_options, *arguments, *["prompt"] * bool(given))
+        check_guidance(pipe, [schedule], plan)
+        pipe.scheduler = scheduler(pipe.scheduler)
+        calibration.refuse_another_model(out, name, pipe)
+
     with contextlib.ExitStack() as held:
 
         def claim() -> None:
@@ -61,13 +65,9 @@ def calibrate(model: str, prompt_file: Path | None, notation: str | None, existi
             calibration.refuse_another_model(out, name)
 
         processes.on_first(claim)
-        loaded = load_for_calls(model, device, loading)
-        pipe, arguments = loaded.pipe, loaded.call_options | arguments
-        processes.on_first(lambda: calibration.refuse_another_model(out, name, pipe))
-        require_arguments(pipe, "num_inference_steps", *arguments, *["prompt"] * bool(given))
-        pipe.scheduler = scheduler(pipe.scheduler)
-        place(loaded)
-        calls = calibration.Calls(pipe, schedule, arguments, values["batch_size"], values["seed"])
+        place(loaded := loader(model, loading, check)())
+        pipe = loaded.pipe
+        calls = calibration.Calls(pipe, schedule, loaded.call_options | arguments, values["batch_size"], values["seed"])
         if plan is None:
             # `sample` and `eval` guide these families even if their own call does not, so the plan must know that too.
             also = parse_schedule(DEFAULT_SCHEDULE) if type(pipe).__name__ in FAMILIES and schedule is None else None

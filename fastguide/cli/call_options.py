@@ -22,7 +22,7 @@ _OPTIONS = [
         "assignments",
         multiple=True,
         metavar="NAME=VALUE",
-        help="Any other argument of the call, as JSON or text. An image is a file. May be repeated.",
+        help="Any other argument of the call, as JSON or text. Images and videos are files. May be repeated.",
     ),
     click.option(
         "--scheduler",
@@ -50,16 +50,32 @@ def _assigned(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def call_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
-    from fastguide.data.images import to_rgb
+def _opened(name: str, value: Any) -> Any:
+    """The image or the video's frames, where an argument that takes them is given a file or a list of files."""
+    from diffusers.utils import load_video
 
+    from fastguide.data.images import Broken, try_rgb
+
+    if isinstance(value, list):
+        return [_opened(name, item) for item in value]
+    if not (isinstance(value, str) and name.endswith(("image", "images", "video", "mask"))):
+        return value
+    if name.endswith(("video", "mask")):
+        try:  # an absolute path, which is never taken for a URL
+            return [frame.convert("RGB") for frame in load_video(str(Path(value).resolve(strict=True)))]
+        except (ImportError, AttributeError) as error:
+            raise ValueError(f"reading {value} needs more: pip install imageio imageio-ffmpeg") from error
+    if isinstance(image := try_rgb(value, Path(value).read_bytes()), Broken):
+        raise ValueError(f"{value}: {image.reason}")
+    return image
+
+
+def call_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
     arguments = {name: values[option] for option, name in _NAMED.items() if values[option] is not None}
     arguments |= _assigned(values["assignments"])
     if ours := {"prompt", "generator", "output_type"} & arguments.keys():
         raise ValueError(f"the command sets {', '.join(sorted(ours))} itself: see --prompts and --seed")
-    for name in [name for name, value in arguments.items() if name.endswith("image") and isinstance(value, str)]:
-        arguments[name] = to_rgb(Path(arguments[name]).read_bytes(), name=arguments[name])
-    return arguments
+    return {name: _opened(name, value) for name, value in arguments.items()}
 
 
 def scheduler_maker(notation: str | None) -> Any:

@@ -48,7 +48,7 @@ def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
     from fastguide.runtime.outputs import refuse_foreign
     from fastguide.schedules.notation import parse_schedule
     from fastguide.workflows.comparison import Evaluation, Protocol, shared_negative
-    from fastguide.workflows.generation import load_text_to_image
+    from fastguide.workflows.generation import text_to_image_loader
     from fastguide.workflows.report import REPORT_FILES, markdown, write_report
 
     swept = [notation for sweep in values["sweeps"] for notation in SWEEPS[sweep]]
@@ -65,11 +65,11 @@ def evaluate(model: str, data: Path, out: Path, **values: Any) -> None:
         if processes.rank() == 0:
             held.enter_context(lock_folder(out))
             refuse_foreign(out, REPORT_FILES)
+        loading, plan = build(ModelOptions, values), planning.get("plan")
+        load = text_to_image_loader(model, loading, schedules.values(), plan, values["negative_prompt"])
         selection = select(Source(data, values["encoding"], exclude=(out,)), values["samples"])
         metrics = load_metrics(names, weights, device)
-        evaluation = Evaluation(
-            load_text_to_image(model, build(ModelOptions, values)), metrics, protocol, out, planning
-        )
+        evaluation = Evaluation(load(), metrics, protocol, out, planning)
         if rows := evaluation.run(selection, schedules):
             prompts = evaluation.prompts
             if len(prompts) < values["samples"]:

@@ -42,7 +42,7 @@ def sample(
     from fastguide.data.prompts import read_prompts
     from fastguide.schedules.notation import parse_schedule
     from fastguide.workflows.backbone import Backbone
-    from fastguide.workflows.generation import check_sample_folder, load_text_to_image, write_samples
+    from fastguide.workflows.generation import check_sample_folder, text_to_image_loader, write_samples
 
     texts = [*prompts, *(read_prompts(prompt_file, values["encoding"]) if prompt_file else ())]
     if not texts:
@@ -53,7 +53,8 @@ def sample(
         notation = f"{notation}@{values['strength']:g}"
     texts = [text for text in texts for _ in range(values["images"])]
     check_sample_folder(out, texts)
-    loaded = load_text_to_image(model, options := build(ModelOptions, values))
+    options = build(ModelOptions, values)
+    loaded = text_to_image_loader(model, options, [schedule], planning.get("plan"), values["negative_prompt"])()
     notation = notation or (DEFAULT_SCHEDULE if isinstance(loaded, Backbone) else None)
     facts: dict[str, Any] = {"schedule": notation, "model": model}
     if planning:

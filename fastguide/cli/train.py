@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,10 @@ def _defaults(name: str) -> str:
 def train(model: str, data: Path, out: Path, objective: str | None, preset: str | None, **values: Any) -> None:
     """Learn a schedule for the diffusers pipeline MODEL from the captioned images in DATA."""
     require("data", "pipelines", "clip")
+    from fastguide.families import text_to_image_family
     from fastguide.runtime import processes
-    from fastguide.workflows.loading import load_pipeline
+    from fastguide.workflows.backbone import backbone_of
+    from fastguide.workflows.loading import find_model, load_pipeline, outline
     from fastguide.workflows.training import Job, run_job
 
     loading = build(ModelOptions, values)
@@ -67,7 +70,13 @@ def train(model: str, data: Path, out: Path, objective: str | None, preset: str 
         loop={name: values[name] for name in ("compile", "cuda_graph", "seed")},
         **{name: values[name] for name in ("encoding", "trackers", "resume")},
     )
-    device = processes.default_device()
-    result = run_job(job, lambda: load_pipeline(model, device, loading), device)
+    device, stored = processes.default_device(), functools.cache(lambda: find_model(model))
+
+    def check_configs() -> None:
+        text_to_image_family(stored().class_name)
+        if (empty := outline(stored(), loading)) is not None:
+            backbone_of(empty, device, loading)
+
+    result = run_job(job, lambda: load_pipeline(stored(), device, loading), device, check_configs)
     if processes.rank() == 0:
         click.echo(result.summary(out))

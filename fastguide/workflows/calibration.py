@@ -88,8 +88,6 @@ def calibrate(calls: Calls, prompts: Sequence[str], also: Schedule | None) -> Pl
     plan = Plan()
     for part in processes.gather(own):
         plan.merge(part)
-    if not plan.samples:
-        raise ValueError(f"{type(calls.pipe).__name__} never stepped its scheduler, so there is nothing to plan")
     return plan
 
 

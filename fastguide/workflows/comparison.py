@@ -21,7 +21,6 @@ from fastguide.evaluation.estimates import Estimate, Sums
 from fastguide.evaluation.metrics import Metric
 from fastguide.evaluation.parts import Parts
 from fastguide.evaluation.scoring import distances_only, estimates, number_images
-from fastguide.hosts.diffusers.identity import check_backbone
 from fastguide.runtime import processes
 from fastguide.runtime.fingerprints import fingerprint
 from fastguide.schedules import Schedule
@@ -169,8 +168,6 @@ class Evaluation:
 
     def run(self, data: Selection, schedules: Mapping[str, Schedule]) -> list[Row]:
         """The rows, in the first process. The others get none."""
-        for schedule in schedules.values():
-            check_backbone(schedule, self.backbone.pipe)
         real_parts = self._measure_real(data)
         self.prompts = [pick.caption for pick in sorted(pick for picks in real_parts.values() for pick in picks)]
         keys = self._measure(schedules)

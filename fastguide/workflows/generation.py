@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from fastguide.evaluation.plots import plot_omega
 from fastguide.families import FAMILIES, call_default
 from fastguide.hosts.diffusers.guide import guide
+from fastguide.plans.plan import Plan
 from fastguide.runtime.files import prepare_folder, replacing
 from fastguide.runtime.outputs import in_the_way
 from fastguide.runtime.processes import default_device
@@ -21,7 +22,7 @@ from fastguide.sampling.report import Report
 from fastguide.schedules import Schedule
 from fastguide.workflows.backbone import Backbone, backbone_of
 from fastguide.workflows.loaded import Loaded, batch_arguments, require_arguments, takes
-from fastguide.workflows.loading import load_pipeline
+from fastguide.workflows.loading import find_model, load_pipeline, outline
 from fastguide.workflows.options import ModelOptions
 from fastguide.workflows.placement import GIB, place_for_calls
 from fastguide.workflows.prompt_memory import PromptMemory, remember_prompts
@@ -30,6 +31,10 @@ PLOTTED_PROMPTS = 10
 LISTING_FILE, PLOT_FILE = "metadata.jsonl", "omega.png"
 # By estimate, the denoiser's activations for 8 images of 1024x1024. Decoding one of them takes less.
 MEMORY_AT_1024 = 6 * GIB
+# Arguments that no text-to-image pipeline takes.
+OTHER_KINDS = {"num_frames": "makes videos"} | dict.fromkeys(
+    ("strength", "mask_image", "controlnet_conditioning_scale"), "needs an image"
+)
 
 
 def place(loaded: Loaded) -> None:
@@ -47,27 +52,55 @@ def ready_to_sample(loaded: Loaded) -> PromptMemory:
     return remember_prompts(loaded.pipe)
 
 
-def load_for_calls(model: str, device: torch.device, options: ModelOptions) -> Loaded:
-    """Any pipeline, in the host's memory."""
-    pipe = load_pipeline(model, device, options, any_family=True)
-    if type(pipe).__name__ in FAMILIES:
-        return backbone_of(pipe, device, options)
-    offload = "none" if device.type == "cpu" else options.offload
-    return Loaded(pipe, device, options.resolution, options.max_sequence_length, offload)
+def loader(model: str, options: ModelOptions, check: Callable[[Loaded], Any]) -> Callable[[], Loaded]:
+    """A function that loads any pipeline into the host's memory.
+
+    `check` may refuse it. It is tried at once on the pipeline's `outline`, so that no weights are loaded in vain.
+    """
+    stored, device = find_model(model), default_device()
+
+    def checked(pipe: Any) -> Loaded:
+        offload = "none" if device.type == "cpu" else options.offload
+        if stored.class_name in FAMILIES:
+            loaded: Loaded = backbone_of(pipe, device, options)
+        else:
+            loaded = Loaded(pipe, device, options.resolution, options.max_sequence_length, offload)
+        check(loaded)
+        return loaded
+
+    if (empty := outline(stored, options)) is not None:
+        checked(empty)
+    return lambda: checked(load_pipeline(stored, device, options))
 
 
-def load_text_to_image(model: str, options: ModelOptions) -> Loaded:
-    loaded = load_for_calls(model, default_device(), options)
-    require_arguments(loaded.pipe, "prompt", "num_inference_steps", *loaded.call_options)
-    if type(loaded.pipe).__name__ not in FAMILIES and takes(loaded.pipe, "num_frames"):
-        raise TypeError(f"this command takes text-to-image pipelines, and {type(loaded.pipe).__name__} makes videos")
-    return loaded
+def check_guidance(pipe: Any, schedules: Iterable[Schedule | None], plan: Plan | None) -> None:
+    """Raises what `fg.guide` does before any call."""
+    for schedule in schedules:
+        with guide(pipe, omega=schedule, plan=plan):
+            pass
+
+
+def text_to_image_loader(
+    model: str, options: ModelOptions, schedules: Collection[Schedule], plan: Plan | None, negative_prompt: str | None
+) -> Callable[[], Loaded]:
+    """`loader`, for calls of `generate` with these."""
+
+    def check(loaded: Loaded) -> None:
+        pipe, side = loaded.pipe, loaded.call_options.get("height", 0)
+        require_arguments(pipe, "prompt", "num_inference_steps", *loaded.call_options)
+        require_arguments(pipe, *["negative_prompt"] * bool(negative_prompt))
+        if other := next((what for name, what in OTHER_KINDS.items() if takes(pipe, name)), None):
+            raise TypeError(f"this command takes text-to-image pipelines, and {type(pipe).__name__} {other}")
+        if side % (factor := getattr(pipe, "vae_scale_factor", 1)):
+            raise ValueError(f"the resolution must be a multiple of {factor}, got {side}")
+        check_guidance(pipe, schedules, plan)
+
+    return loader(model, options, check)
 
 
 def negative_prompt_for(loaded: Loaded, schedule: Schedule | None, given: str | None) -> str | None:
     """The one that is given, or else the schedule's own, or else the pipeline's."""
     if not takes(loaded.pipe, "negative_prompt"):
-        require_arguments(loaded.pipe, *["negative_prompt"] * bool(given))
         return None
     own = call_default(loaded.pipe, "negative_prompt"), "" if isinstance(loaded, Backbone) else None
     return next(

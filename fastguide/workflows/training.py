@@ -13,7 +13,7 @@ from fastguide.data import DEFAULT_ENCODING, NoImages
 from fastguide.data.prompts import read_prompts
 from fastguide.data.samples import Source
 from fastguide.data.split import Split, digest, split
-from fastguide.evaluation.verdict import Verdict, name_of
+from fastguide.evaluation.verdict import Outcome, Verdict, name_of
 from fastguide.hosts.diffusers.identity import describe
 from fastguide.pretrained.clip import Clip
 from fastguide.runtime import processes
@@ -69,10 +69,13 @@ class Result(NamedTuple):
         if self.verdict is None:
             reason = f"which needs a judge and {judging.FEWEST_PROMPTS} held-out images"
             return f"The schedule is in {out}.\nIt was NOT compared with hand-set schedules, {reason}."
-        if not isinstance(self.schedule, Interval):
-            return f"\n{self.verdict.summary()}\nThe schedule is in {out}."
-        kept = f"The learned one is in {out / judging.LEARNED_FOLDER}."
-        return f"\n{self.verdict.summary()}\nSo the schedule in {out} is hand-set: {name_of(self.schedule)}. {kept}"
+        lines = ["", self.verdict.summary(), f"The schedule is in {out}."]
+        if isinstance(self.schedule, Interval):
+            kept = f"The learned one is in {out / judging.LEARNED_FOLDER}."
+            lines[-1] = f"So the schedule in {out} is hand-set: {name_of(self.schedule)}. {kept}"
+        elif self.verdict.outcome() is Outcome.UNCLEAR:
+            lines.append("Either will do. To tell them apart, train again with more --held-out images.")
+        return "\n".join([*lines, f"Next, look at its pictures: fastguide sample MODEL --schedule {out} --prompt ..."])
 
 
 def _with_defaults(job: Job) -> Job:
@@ -154,12 +157,18 @@ def _learn(
         )
 
 
-def run_job(job: Job, load: Callable[[], Any], device: torch.device) -> Result:
-    """Trains on the pipeline that `load` returns. All that can be refused without it is refused before it is called."""
+def run_job(
+    job: Job, load: Callable[[], Any], device: torch.device, check: Callable[[], None] = lambda: None
+) -> Result:
+    """Trains on the pipeline that `load` returns. All that can be refused without it is refused before it is called.
+
+    `check` may refuse the model, before any data is read.
+    """
     job = _with_defaults(job)
     options, cache = job.options, Path(job.options.cache).expanduser()
     used = samples_used(job.objective, make_settings(job.objective, job.preset, **job.changes))
     with _holding(job.out, job.resume), contextlib.ExitStack() as undo:
+        check()
         prepare_folder(cache)
         reward = job.own_reward or (
             options.reward if options.reward in NAMED_REWARDS else import_reward(options.reward)

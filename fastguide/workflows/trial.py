@@ -6,6 +6,7 @@ import itertools
 import logging
 import statistics
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from fastguide.hosts.diffusers.identity import denoisers
 from fastguide.plans.plan import Plan
 from fastguide.runtime.files import StrPath
 from fastguide.sampling.guidance import Omega
+from fastguide.sampling.report import Report
 from fastguide.workflows.calibration_prompts import PROMPTS
 from fastguide.workflows.loaded import batch_arguments
 
@@ -130,6 +132,13 @@ def _cached(pipe: Any, config: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _planned(pipe: Any, omega: Omega | None, plan: Plan | None) -> Iterator[Report]:
+    with warnings.catch_warnings(), guide(pipe, omega=omega, plan=plan) as report:
+        warnings.filterwarnings("ignore", ".*to stay within max_error")  # the table gives the passes
+        yield report
+
+
 def _shown(pixels: Tensor) -> list[Tensor]:
     pictures = pixels[:, pixels.shape[1] // 2] if pixels.ndim == 5 else pixels
     return [picture.movedim(-1, 0).clone() for picture in pictures] if pictures.ndim == 4 else []
@@ -167,7 +176,7 @@ def try_plan(
         for name, (count, own, config) in tqdm(list(ways.items()), f"trying prompt {number + 1}"):
             arguments = batch_arguments(pipe, [prompt], [seed + number], options | {"num_inference_steps": count})
             try:
-                with _cached(pipe, config), guide(pipe, omega=omega, plan=own) as report, _timed(pipe, timings[name]):
+                with _cached(pipe, config), _planned(pipe, omega, own) as report, _timed(pipe, timings[name]):
                     pixels = torch.as_tensor(pipe(**{"output_type": "np"} | arguments)[0]).float().cpu()
             except (AttributeError, ValueError, RuntimeError, TypeError) as failure:
                 if config is None or isinstance(failure, torch.OutOfMemoryError):

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import torch
 import fastguide as fg
 from fastguide.runtime.outputs import refuse_foreign
 from fastguide.sampling.report import Report
+from fastguide.schedules import Provenance
+from fastguide.schedules.fixed import IntervalDial
 from fastguide.workflows.calibration_prompts import PROMPTS
 
 Image = pytest.importorskip("PIL.Image")
@@ -132,6 +135,56 @@ def test_an_unconditional_model_an_existing_plan_and_another_models_folder(folde
     (out / "plan.model").unlink()  # as the last release left its folders
     assert "plan of another model" in run("calibrate", folders / "sd3", "--out", out, fails=True).output
     assert (out / "plan.safetensors").read_bytes() == before
+
+
+def test_a_video_to_start_from_and_files_that_are_none(run, tmp_path):
+    d.WanVideoToVideoPipeline.from_pipe(tiny.pipeline("wan")).save_pretrained(tmp_path / "wan")
+    first, *others = (tiny.picture(seed, (16, 16)) for seed in range(5))
+    first.save(tmp_path / "clip.gif", save_all=True, append_images=others)
+    options = "calibrate", tmp_path / "wan", *STEPS, "--resolution", 16, "--tried", 0, "--out", tmp_path / "plan"
+    run(*options, "--option", f"video={tmp_path / 'clip.gif'}", "--option", "strength=0.5")
+    assert repr(fg.load_plan(tmp_path / "plan")).startswith("<Plan at speed 2, 1 samples of 4 steps")
+    assert "gone.mp4" in run(*options, "--option", "video=gone.mp4", fails=True).stderr
+    assert (
+        "model_index.json: not an image"
+        in run(*options, "--image", tmp_path / "wan/model_index.json", fails=True).stderr
+    )
+
+
+def test_the_first_of_eight_processes_records_the_guided_call_too(folders, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "fastguide.workflows.calibration.processes", Mock(rank=lambda: 0, count=lambda: 8, gather=lambda own: [own])
+    )
+    run("calibrate", folders / "flux", *STEPS, "--pictures", 16, "--tried", 0, "--out", tmp_path)
+    assert [(r.samples, r.course.weights.max()) for r in fg.load_plan(tmp_path).recordings] == [(2, 0), (2, 4)]
+
+
+def test_what_a_config_decides_is_refused_before_any_weights_load(folders, run, tmp_path, monkeypatch):
+    stable_diffusion("SDXL", sdxl := tmp_path / "sdxl")
+    stable_diffusion("SD 1.5 image-to-image", tmp_path / "img2img")
+    tiny.pipeline("wan").save_pretrained(tmp_path / "wan")
+    run("calibrate", folders / "sd3", "--steps", 4, "--tried", 0, "--out", plan := tmp_path / "plan")
+    IntervalDial(2, 0, 1, middle=2, strongest=4).made_for(Provenance(fg.load_plan(plan).backbone)).save(
+        schedule := tmp_path / "schedule"
+    )
+    for kind in (d.DiffusionPipeline, tf.PreTrainedModel):
+        monkeypatch.setattr(kind, "from_pretrained", lambda *_, **__: pytest.fail("weights were loaded"))
+    sample, data = ("--prompt", "a cat"), (folders / "data", "--metrics", "dinov2", "--dinov2", folders / "judge")
+    for message, *command in [
+        ("calibrated for another backbone", "sample", folders / "flux", *sample, "--plan", plan),
+        ("calibrated for another backbone", "eval", sdxl, *data, "--plan", plan),
+        ("calibrated for another backbone", "calibrate", folders / "qwen", "--plan", plan),
+        ("trained for another backbone", "sample", folders / "sana", *sample, "--schedule", schedule),
+        ("trained for another backbone", "eval", folders / "z-image", *data, "--schedule", schedule),
+        ("makes videos", "sample", tmp_path / "wan", *sample),
+        ("needs an image", "eval", tmp_path / "img2img", *data),
+        ("takes no num_frames", "calibrate", sdxl, "--frames", 5),
+        ("takes no max_sequence_length", "sample", sdxl, *sample, "--max-sequence-length", 5),
+        ("multiple of 4", "sample", sdxl, *sample, "--resolution", 30),
+        ("multiple of 8", "train", folders / "flux", folders / "data", "--resolution", 30),
+        ("training takes", "train", sdxl, folders / "data"),
+    ]:
+        assert message in run(*command, "--out", tmp_path / "out", fails=True).stderr
 
 
 def test_the_trial_from_python_leaves_out_warm_up_and_has_the_caches(monkeypatch):

@@ -114,13 +114,13 @@ def test_the_demo_replaces_its_own_files_until_one_is_edited(run, tmp_path, monk
 @pytest.mark.parametrize(
     "fail",
     [
-        lambda *_: torch.empty(1 << 62, dtype=torch.uint8),
+        lambda *_, **__: torch.empty(1 << 62, dtype=torch.uint8),
         Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")),
         Mock(side_effect=RuntimeError("MPS backend out of memory")),
     ],
 )
 def test_running_out_of_memory_is_one_line_of_advice(fail, folders, run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastguide.workflows.backbone.load_backbone", fail)
+    monkeypatch.setattr("diffusers.DiffusionPipeline.from_pretrained", fail)
     (line,) = run("sample", folders / "sd3", "--prompt", "a", "--out", tmp_path, fails=True).stderr.splitlines()
     assert line.startswith("Error: out of memory: lower --batch-size")
 

@@ -166,6 +166,7 @@ def test_one_call_serves_every_strength_of_a_learned_schedule():
     assert plan.samples == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*to stay within")
 @pytest.mark.parametrize(
     "scheduler",
     [d.FlowMatchEulerDiscreteScheduler, lambda: d.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)],

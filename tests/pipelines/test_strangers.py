@@ -244,6 +244,21 @@ def test_a_stock_pipeline_with_three_passes_is_refused_unless_it_keeps_its_own_g
     assert torch.equal(result, case())
 
 
+def test_a_pipeline_that_hands_the_call_to_another_runs_as_stock_with_a_warning():
+    class Combined:
+        def __init__(self, inner):
+            self.inner, self.transformer, self.scheduler = inner, inner.transformer, inner.scheduler
+
+        def __call__(self):
+            torch.manual_seed(0)
+            return self.inner()
+
+    pipe = Combined(pipeline(LOOPS["usual"]))
+    with pytest.warns(UserWarning, match="runs as stock: it never called its own"), fg.guide(pipe, speed=2):
+        result = pipe()
+    assert torch.equal(result, pipe())
+
+
 def test_a_subclass_that_hands_its_arguments_on():
     class Styled(d.FluxPipeline):
         def __call__(self, style, *args, **kwargs):

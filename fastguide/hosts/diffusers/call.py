@@ -24,6 +24,7 @@ from fastguide.hosts.diffusers.scheduler import SchedulerCall, grid_of, position
 from fastguide.hosts.diffusers.step_state import StepState
 from fastguide.hosts.diffusers.watcher import plain
 from fastguide.hosts.standins import stand_in
+from fastguide.plans.course import Unplannable
 from fastguide.sampling.guidance import Guidance, per_sample
 from fastguide.sampling.report import Report
 from fastguide.sampling.trajectory import Trajectory
@@ -73,6 +74,8 @@ class GuidedCall:
         if not vars(self.pipe).get("_interrupt"):
             if not self.runner.steps_taken and (self.request.changes or self.request.record):
                 raise Refusal("it never stepped its scheduler")
+            if not self.runner.steps_taken and self.report.planner:
+                self.report.planner.decline(Unplannable("it never called its own denoiser and scheduler in turn"))
             self._end_loop()
 
     def release(self) -> None:
