@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
 import folder_paths
 
 import fastguide as fg
-from fastguide.hosts.comfyui.patch import patched
-from fastguide.hosts.comfyui.speed import Speed
-from fastguide.plans.planner import MAX_ERROR, Planner
+from fastguide.hosts.comfyui.patch import Patch, patched
+from fastguide.hosts.comfyui.speed import Speed, stamp
+from fastguide.plans.planner import MAX_ERROR
 from fastguide.sampling.guidance import Guidance
 
 AUTOMATIC = "automatic"
@@ -33,9 +34,10 @@ for _kind in ("plan", "schedule"):
 
 
 def _saved(kind: str) -> dict[str, Path]:
-    """By name. `extra_model_paths.yaml` may add further folders."""
+    """By name. `extra_model_paths.yaml` may add further folders. None takes the name of a built-in choice."""
     homes = map(Path, [*folder_paths.get_folder_paths(f"fastguide_{kind}s"), _home(kind)])
-    return {path.parent.name: path.parent for home in homes for path in sorted(home.glob(f"*/{kind}.json"))}
+    folders = (path.parent for home in homes for path in sorted(home.glob(f"*/{kind}.json")))
+    return {folder.name + " (saved)" * (folder.name in (AUTOMATIC, *HAND_SET)): folder for folder in folders}
 
 
 def _chosen(kind: str, name: str) -> Path:
@@ -44,12 +46,21 @@ def _chosen(kind: str, name: str) -> Path:
     return saved[name]
 
 
+def _stamp(kind: str, name: str) -> str:
+    return str((folder := _saved(kind).get(name)) and stamp(folder / f"{kind}.json"))
+
+
 def _say(node: str | None, text: str) -> None:
     """In the log, and on the node itself if there is a server."""
     logging.info("Fastguide: %s", text)
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if server is not None and node is not None:
         server.send_progress_text(text, node)
+
+
+def _patched(model: Any, node: str | None, **settings: Any) -> tuple[Any]:
+    interrupted = comfy.model_management.throw_exception_if_processing_interrupted
+    return (patched(model, Patch(functools.partial(_say, node), interrupted, **settings)),)
 
 
 def _number(default: float, least: float, most: float, step: float, tooltip: str) -> tuple[str, dict[str, Any]]:
@@ -73,11 +84,19 @@ class FastguideSpeed:
             "model": MODEL,
             "speed": _number(2.0, 1, 10, 0.1, "2 runs at most half of the model's passes, and 3 a third."),
             "max_error": _number(
-                MAX_ERROR, 0.001, 100, 0.001, "A run takes more passes to keep its estimated error below this share."
+                MAX_ERROR,
+                0.001,
+                100,
+                0.001,
+                "Runs take more passes to keep the estimated error below it. 0.1 is 10%.",
             ),
         }
         plan = _choice([AUTOMATIC, *_saved("plan")], "A folder in models/fastguide/plans, in place of learning one.")
         return {"required": required, "optional": {"plan": plan}, "hidden": {"node": "UNIQUE_ID"}}
+
+    @classmethod
+    def IS_CHANGED(cls, plan: str = AUTOMATIC, **_: Any) -> str:
+        return _stamp("plan", plan)
 
     def patch(
         self,
@@ -87,9 +106,8 @@ class FastguideSpeed:
         plan: str = AUTOMATIC,
         node: str | None = None,
     ) -> tuple[Any]:
-        Planner(None, None, speed, max_error)  # which checks the two
         chosen = None if plan == AUTOMATIC else _chosen("plan", plan)
-        return (patched(model, functools.partial(_say, node), speed=Speed(speed, max_error, _home("plan"), chosen)),)
+        return _patched(model, node, speed=Speed(speed, max_error, _home("plan"), chosen))
 
 
 class FastguideGuidance:
@@ -113,9 +131,14 @@ class FastguideGuidance:
             "strength": _number(
                 0.5, 0, 1, 0.01, "Of a trained schedule: 0 is closest to the data, and 1 to the prompt."
             ),
-            "rule": _choice(list(RULES), "Another way to combine the two passes."),
+            "rule": _choice(list(RULES), "Another way to combine the two passes, for high weights."),
         }
         return {"required": required, "hidden": {"node": "UNIQUE_ID"}}
+
+    @classmethod
+    def IS_CHANGED(cls, schedule: str = "", **_: Any) -> str:
+        """ComfyUI keeps a node's output until this changes, as it does when the schedule is trained again."""
+        return _stamp("schedule", schedule)
 
     def patch(
         self,
@@ -129,9 +152,11 @@ class FastguideGuidance:
         rule: str = "none",
         node: str | None = None,
     ) -> tuple[Any]:
+        if rule not in RULES:
+            raise ValueError(f"rule must be one of {', '.join(RULES)}, got {rule!r}")
         if schedule in HAND_SET:
             made: Any = HAND_SET[schedule](omega, start, stop, floor)
         else:
             made = fg.load_schedule(_chosen("schedule", schedule))
             made = made if type(made).at_strength is fg.Schedule.at_strength else made.at_strength(strength)
-        return (patched(model, functools.partial(_say, node), guidance=Guidance(made, RULES[rule])),)
+        return _patched(model, node, guidance=Guidance(made, RULES[rule]))

@@ -36,19 +36,19 @@ def rehearsal(
     model: Any,
     sigmas: Tensor,
     options: dict[str, Any],
-    tell: Callable[[Tensor, Tensor, dict[str, Any]], None] = lambda *_: None,
+    tell: Callable[[Tensor, Tensor, dict[str, Any]], Tensor] = lambda x, denoised, extra: denoised,
 ) -> Rehearsal:
     """One that shows no progress, calls no callback, and leaves the caller's noise sampler alone.
 
-    `tell` gets each call's state, answer and further arguments, for a sampler that reads more than the answer.
+    `tell` is for a sampler that reads more than the answer. It gets each call's state, answer and further arguments,
+    and returns the answer.
     """
     quiet = {name: None if name == "callback" else value for name, value in options.items()}
     quiet |= {"disable": True} if "disable" in inspect.signature(sampler).parameters or "disable" in options else {}
 
     def run(x: Tensor, denoise: Callable[[Tensor, float], Tensor]) -> Tensor:
         def call(state: Tensor, sigma: Tensor, **extra: Any) -> Tensor:
-            tell(state, denoised := denoise(state, first_of(sigma)), extra)
-            return denoised
+            return tell(state, denoise(state, first_of(sigma)), extra)
 
         own = {name: dict(value) if type(value) is dict else value for name, value in quiet.items()}
         own |= {"noise_sampler": lambda *_: torch.randn_like(x)} if options.get("noise_sampler") else {}
@@ -101,12 +101,16 @@ def calls_of(run: Rehearsal, grid: Grid, ndim: int, planner: Planner, key: Hasha
         def denoise(x: Tensor, sigma: float) -> Tensor:
             planned, form = next(expected, (math.nan, None))
             if form is None or not math.isclose(sigma, planned, rel_tol=SAME_SIGMA):
-                raise ValueError("it chooses its steps by the latents")
+                raise Unplannable("its sampler chooses its steps by the latents")
             return (unit(x) - form.state * x) / form.output
 
         return run(first, denoise)
 
-    calls = Calls(own, Sampler(linear_part(loop, len(sigmas), ndim), output=output), _forms(own, output))
+    try:
+        linear = linear_part(loop, len(sigmas), ndim)
+    except Unplannable as reason:
+        raise reason.__cause__ if isinstance(reason.__cause__, Unplannable) else reason from None
+    calls = Calls(own, Sampler(linear, output=output), _forms(own, output))
     if key is not None:
         if len(_known) >= KEPT:
             _known.clear()

@@ -15,7 +15,7 @@ from fastguide.sampling.trajectory import Trajectory
 
 
 class SamplerSteps:
-    """A call's step follows from its sigma, so it is the same with a plan and without. It guides all samples or none."""
+    """A call's step follows from its sigma, with a plan as without one. It guides all samples or none."""
 
     def __init__(
         self, guidance: Guidance, grid: Grid, log: dict[int, Tensor] | None = None, start: float | None = None

@@ -1,20 +1,23 @@
-"""What our nodes put on a model: one wrapper around its sampler, which holds the settings of both."""
+"""What our nodes put on a model: one wrapper around its sampling, which holds the settings of both."""
 
-import re
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
+from fastguide.hosts.comfyui.caches import step_cache_on
 from fastguide.hosts.comfyui.denoiser import Denoiser
+from fastguide.hosts.comfyui.outcome import Outcome
 from fastguide.hosts.comfyui.run import Run
 from fastguide.hosts.comfyui.speed import Speed
 from fastguide.hosts.standins import stand_in
+from fastguide.plans.planner import Planner
 from fastguide.sampling.guidance import Guidance
 
-HOOK, KEY = "sampler_sample", "fastguide"  # ComfyUI's WrappersMP.SAMPLER_SAMPLE, and our name among its wrappers
-_STEP_CACHE = re.compile(r"(easy|lazy|tea|mag|block|taylor|fb)_?cache", re.IGNORECASE)
+OUTER_SAMPLE, SAMPLER_SAMPLE = "outer_sample", "sampler_sample"  # of ComfyUI's WrappersMP
+KEY = "fastguide"  # our name among its wrappers
 
 
 @dataclass(frozen=True)
@@ -22,55 +25,78 @@ class Patch:
     """All that a run changes lives in objects of that run, so an interrupted one leaves nothing behind."""
 
     say: Callable[[str], None]
+    interrupted: Callable[[], None]  # raises if the user has asked to stop
     guidance: Guidance | None = None
     speed: Speed | None = None
 
-    def check(self, model: Any) -> bool:
-        """Whether another step cache is on the model. That counts its calls, so we may then skip none."""
-        options = model.model_options.get("transformer_options", {})
-        names = [
-            *(name for name, value in options.items() if value),
-            *(k for keys in model.wrappers.values() for k in keys),
-        ]
-        if not (cache := next(filter(None, (_STEP_CACHE.search(str(name)) for name in names)), None)):
-            return False
-        if self.speed is not None:
-            raise ValueError(f"Fastguide Speed and {cache[0]} both skip steps, and would undo each other: remove one")
-        self.say(f"Another step cache, {cache[0]}, is on this model, so Fastguide Guidance skips no pass.")
-        return True
+    def check(self, patcher: Any) -> None:
+        if (cache := step_cache_on(patcher)) and self.speed:
+            raise ValueError(f"Fastguide Speed and {cache} both skip steps, and would undo each other: remove one")
+        if cache:
+            self.say(f"Another step cache, {cache}, is on this model, so Fastguide Guidance skips no pass.")
 
-    def __call__(
+    def __call__(self, executor: Any, *arguments: Any, **named: Any) -> Any:
+        guider, outcome = executor.class_obj, Outcome()
+        self.check(patcher := guider.model_patcher)
+        planner = self.speed.planner(patcher, outcome.remark) if self.speed and self.speed.speed > 1 else None
+        known = planner and planner.calibration.recordings
+        # Added now, to the run's own options, it comes after other nodes' wrappers, which may sample piece by piece.
+        wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {}).setdefault(SAMPLER_SAMPLE, {})
+        wrappers[KEY] = [functools.partial(self._sample, planner, outcome)]
+        result = executor(*arguments, **named)
+        if self.speed and planner and planner.calibration.recordings != known:
+            outcome.learned = True
+            try:
+                self.speed.keep(planner)
+            except OSError as error:
+                outcome.remark(f"the plan could not be saved, and lasts only until a restart: {error}")
+        self.say(str(outcome))
+        return result
+
+    def _sample(
         self,
+        planner: Planner | None,
+        outcome: Outcome,
         executor: Any,
         guider: Any,
         sigmas: Tensor,
         extra_args: dict[str, Any],
         callback: Any,
         noise: Tensor,
-        *rest: Any,
+        latent_image: Tensor | None = None,
+        denoise_mask: Tensor | None = None,
+        *others: Any,
         **named: Any,
     ) -> Any:
-        cached = self.check(guider.model_patcher)
+        latents = noise, latent_image, denoise_mask
         if len(sigmas) < 2:
-            return executor(guider, sigmas, extra_args, callback, noise, *rest, **named)
-        denoiser = Denoiser(guider, extra_args["model_options"], cached)
-        planner = self.speed.planner(guider.model_patcher) if self.speed else None
-        run = Run(denoiser, self.guidance, planner, executor.class_obj, sigmas, extra_args, noise)
-        sampled = stand_in(guider, __call__=run.answer)
-        result = executor(sampled, sigmas, extra_args, callback, noise, *rest, **named)
-        outcome = run.end(self.say)
-        if self.speed and planner:
-            outcome += self.speed.keep(guider.model_patcher, planner)
-        self.say(" ".join(outcome))
+            return executor(guider, sigmas, extra_args, callback, *latents, *others, **named)
+        cached = step_cache_on(guider.model_patcher) is not None  # which expects the same passes at every step
+        denoiser = Denoiser(guider, extra_args["model_options"], cached, self.interrupted)
+        run = Run(denoiser, self.guidance, sigmas, noise)
+        if planner is not None:
+            run.plan(planner, executor.class_obj)
+        if run.learns:
+            self.say("Learning from this run, which so takes up to half as long again.")
+        if (forecasts := run.forecasts) and callback is not None:
+            callback = run.previewing(callback, denoise_mask)
+        result = executor(
+            stand_in(guider, __call__=run.answer), sigmas, extra_args, callback, *latents, *others, **named
+        )
+        run.end()
+        outcome.passes += denoiser.passes
+        outcome.stock_passes += run.stock_passes
+        outcome.error = max(run.report.error, outcome.error or 0.0) if forecasts else outcome.error
         return result
 
 
-def patched(model: Any, say: Callable[[str], None], **settings: Any) -> Any:
-    """A clone of the `ModelPatcher`, whose `Patch` has these settings beside those of an earlier node of ours."""
+def patched(model: Any, patch: Patch) -> Any:
+    """A clone of the `ModelPatcher` with `patch`, and with the settings that it lacks from an earlier node of ours."""
     clone = model.clone()
-    earlier = next(iter(clone.get_wrappers(HOOK, KEY)), Patch(say))
-    patch = replace(earlier, **settings, say=earlier.say if earlier.speed and "speed" not in settings else say)
+    for earlier in clone.get_wrappers(OUTER_SAMPLE, KEY):
+        speaker = earlier if earlier.speed and not patch.speed else patch  # Speed's node, if there is one
+        patch = replace(speaker, guidance=patch.guidance or earlier.guidance, speed=patch.speed or earlier.speed)
     patch.check(clone)
-    clone.remove_wrappers_with_key(HOOK, KEY)
-    clone.add_wrapper_with_key(HOOK, KEY, patch)
+    clone.remove_wrappers_with_key(OUTER_SAMPLE, KEY)
+    clone.add_wrapper_with_key(OUTER_SAMPLE, KEY, patch)
     return clone

@@ -1,0 +1,30 @@
+"""What the user is told after a sampler node has run."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Outcome:
+    """Summed over the node's runs of its sampler, which are several under sequential context windows."""
+
+    passes: int = 0
+    stock_passes: int = 0
+    error: float | None = None  # the largest estimate, if anything was forecast
+    learned: bool = False
+    remarks: list[str] = field(default_factory=list)
+
+    def remark(self, text: str) -> None:
+        self.remarks.append(f"{text[0].upper()}{text[1:]}.")
+
+    def __str__(self) -> str:
+        saved = 1 - self.passes / max(self.stock_passes, 1)
+        parts = [f"Ran {self.passes} of {self.stock_passes} model passes"]
+        parts[0] += f", and saved {saved:.0%}." if saved >= 0 else "."
+        if self.error is not None:
+            percent = np.format_float_positional(100 * self.error, 2, fractional=False, trim="-")
+            parts.append(f"Estimated error: {percent}%.")
+        if self.learned:
+            parts.append("This run was computed in full, and learned from. Runs like it are now fast.")
+        return " ".join(parts + self.remarks)
