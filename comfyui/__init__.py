@@ -25,3 +25,4 @@ from .nodes import FastguideGuidance, FastguideSpeed  # noqa: E402
 
 NODE_CLASS_MAPPINGS = {"FastguideSpeed": FastguideSpeed, "FastguideGuidance": FastguideGuidance}
 NODE_DISPLAY_NAME_MAPPINGS = {"FastguideSpeed": "Fastguide Speed", "FastguideGuidance": "Fastguide Guidance"}
+WEB_DIRECTORY = "web"

@@ -55,7 +55,7 @@ def _say(node: str | None, text: str) -> None:
     logging.info("Fastguide: %s", text)
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if server is not None and node is not None:
-        server.send_progress_text(text, node)
+        server.send_sync("fastguide.report", {"node": node, "text": text})  # to web/report.js
 
 
 def _patched(model: Any, node: str | None, **settings: Any) -> tuple[Any]:

@@ -26,6 +26,7 @@ class Adapted(nn.Module):
     def forward(self, x, t, context=None, control=None, transformer_options=None, **_):
         from comfy.patcher_extension import WrapperExecutor, get_all_wrappers
 
+        x = x.clone()  # as a cast to half precision would. EasyCache writes to it, which would ruin a flow's state.
         wrappers = get_all_wrappers("diffusion_model", transformer_options)
         return WrapperExecutor.new_executor(self._run, wrappers).execute(x, context, control, transformer_options)
 

@@ -40,9 +40,8 @@ class Gaps:
         if not np.tril(self.leans, -1).any():
             return None
         self.seen[index], row = gap, self.leans[index]
-        weights = sum(
-            (row[earlier] * self._shares(earlier) for earlier in np.flatnonzero(row)), np.zeros(len(self.seen))
-        )
+        leaned_on = np.flatnonzero(row).tolist()
+        weights = sum((row[earlier] * self._shares(earlier) for earlier in leaned_on), np.zeros(len(self.seen)))
         bend = -float(row.sum()) * gap
         for weight, seen in zip(weights.tolist(), self.seen.values(), strict=True):
             bend.add_(seen, alpha=weight)

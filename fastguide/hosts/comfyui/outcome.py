@@ -19,12 +19,15 @@ class Outcome:
         self.remarks.append(f"{text[0].upper()}{text[1:]}.")
 
     def __str__(self) -> str:
-        saved = 1 - self.passes / max(self.stock_passes, 1)
-        parts = [f"Ran {self.passes} of {self.stock_passes} model passes"]
-        parts[0] += f", and saved {saved:.0%}." if saved >= 0 else "."
+        extra = self.passes - self.stock_passes
+        if extra > 0:
+            parts = [f"Ran all {self.stock_passes} model passes, and {extra} more to learn."]
+        else:
+            saved = -extra / max(self.stock_passes, 1)
+            parts = [f"Ran {self.passes} of {self.stock_passes} model passes, and saved {saved:.0%}."]
         if self.error is not None:
             percent = np.format_float_positional(100 * self.error, 2, fractional=False, trim="-")
             parts.append(f"Estimated error: {percent}%.")
         if self.learned:
-            parts.append("This run was computed in full, and learned from. Runs like it are now fast.")
+            parts.append("This run has been learned from, so runs like it are now fast.")
         return " ".join(parts + self.remarks)

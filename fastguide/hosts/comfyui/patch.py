@@ -77,7 +77,7 @@ class Patch:
         if planner is not None:
             run.plan(planner, executor.class_obj)
         if run.learns:
-            self.say("Learning from this run, which so takes up to half as long again.")
+            self.say("Learning from this run. It gives the stock result, and takes up to half as long again.")
         if (forecasts := run.forecasts) and callback is not None:
             callback = run.previewing(callback, denoise_mask)
         result = executor(
