@@ -17,6 +17,9 @@ LEAST_IN_A_BAND = 24  # elements. Neighbouring bands are pooled until they have 
 # The part of the response across an error that is taken to lie along it. A model goes on amplifying the directions
 # that it has amplified, which responses that are independent from step to step would not show.
 PERSISTENT = 0.3
+# The share of an error in the denoised picture that stays, for each renewal of the state's noise. On the small
+# backbones it grows only as the fourth root of the noise that is added, from half an ancestral sampler's to LCM's.
+LASTING = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +183,7 @@ def _responses(recordings: Sequence[Recording], course: Course, pooling: Array) 
     (data, noise), (a, b), unknown = course.levels, course.denoising, products[..., 0, 0] == 0
     gaussian = (data / (data**2 + noise**2) - a) / b  # the response of a model of white Gaussian data
     along, across = np.where(unknown, gaussian, along), np.where(unknown, UNPROBED, across)
-    lasting = (course.churn * course.renewable).clip(max=1) * ((a + b * along) ** 2 + (b * across) ** 2)
+    lasting = LASTING * course.churn**0.25 * course.renewable * ((a + b * along) ** 2 + (b * across) ** 2)
     return [(along + PERSISTENT * across) * course.scales, across * course.scales, lasting * course.scales**2]
 
 

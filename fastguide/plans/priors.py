@@ -7,6 +7,7 @@ from fastguide.plans.course import Array, Course
 MOVE = 1 / 7  # how far either way, as a share of the run
 OTHER_TURNS = 0.5  # the share of a picture's own turns that others are taken to add, over the number of pictures
 BORROWED = 50  # elements' worth of the whole latent's correlations, that each band's are mixed with
+STEADY = 500  # and the same for its correlations at neighbouring steps
 BLUR = 0.15  # how far the responses of one picture are spread, as a share of the run
 
 
@@ -54,10 +55,12 @@ def steadied(gram: Array, course: Course, elements: Array) -> Array:
     sizes, places = np.sqrt(np.einsum("pii->i", products).clip(min=least)), 1 + _moved(steps - 1)
     products = products / sizes / sizes[:, None]
     orders = [np.concatenate([[0, 1], np.stack([2 * at, 2 * at + 1], 1).ravel(), [2 * steps]]) for at in places]
-    products = np.mean([products[:, order][:, :, order] for order in orders], 0)
+    steady = (STEADY / (STEADY + elements))[:, None, None]
+    products += steady * (np.mean([products[:, order][:, :, order] for order in orders], 0) - products)
     shares, borrowed = np.sqrt(np.einsum("pii->pi", products).clip(min=0)), BORROWED / (BORROWED + elements)
     products += borrowed[:, None, None] * (products.sum(0) * shares[..., None] * shares[:, None] - products)
-    sizes[3::2] = np.sqrt(np.mean(sizes[2 * places + 1] ** 2, 0))
+    fresh = STEADY / (STEADY + elements.min())
+    sizes[3::2] = np.sqrt(fresh * np.mean(sizes[2 * places + 1] ** 2, 0) + (1 - fresh) * sizes[3::2] ** 2)
     back = np.linalg.inv(change) * sizes
     return back @ products @ back.T
 
