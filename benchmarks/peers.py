@@ -57,6 +57,16 @@ def with_stats_in_place(x, cond, uncond, omega, sigma, sigma_next):
     return torch.addcmul(x, torch.add(cond, delta, alpha=omega, out=delta), sigma_next - sigma, out=delta), stats
 
 
+def checked_forecast(x, cond, uncond, omega, history, keep, mix, forecast):
+    """A plan's answer at a step that runs the model, and the squared norms of what its forecast missed, and of x."""
+    x32, cond, *history = (v.float() for v in (x, cond, *history))
+    guided = cond + omega * (cond - uncond)
+    answer = sum(mix[i] * v for i, v in enumerate((x32, guided, *history)))
+    miss = sum(forecast[i] * v for i, v in enumerate((x32, *history))) - guided
+    keep.copy_(guided)
+    return answer.to(x.dtype), torch.stack([_dot(miss, miss).flatten(), _dot(x32, x32).flatten()], 1)
+
+
 class Learned(nn.Module):
     """The learned step in stock layers, with the text branch computed once for the prompt."""
 

@@ -7,6 +7,7 @@ python -m benchmarks.report compare RUN   # fails if a ratio to a peer has falle
 import argparse
 import importlib.util
 import json
+import math
 import re
 import statistics
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PAGES = ROOT / "docs/results"
+LARGE = 32 << 20  # bytes in a latent
 
 
 def table(header, rows):
@@ -74,15 +76,23 @@ def cell(row, ours):
     return f"{time}{ratio}, {row['peak_bytes'] / 2**20:.1f} MiB"
 
 
+def _kind_of(case):
+    """A step's dtype and range of sizes. From `LARGE` on, a CPU's result reuses memory, which those of peers do not."""
+    if not (found := re.fullmatch(r"([\dx]+) (b?float(\d+))", case)):
+        return []
+    size = math.prod(map(int, found[1].split("x"))) * int(found[3]) // 8
+    return [found[2], f"{'under' if size < LARGE else 'from'} {LARGE >> 20} MiB"]
+
+
 def summary(run):
-    """For each work and dtype, the speed-up over whichever peer is fastest in each case."""
+    """For each work, dtype and range of sizes, the speed-up over whichever peer is fastest in each case."""
     lines = ["## Against the fastest peer\n", "| work | geometric mean | worst case | best case |", "|---" * 4 + "|"]
     best = defaultdict(dict)
     for (work, peer), cases in speedups(run).items():
         for case, ratio in cases.items() if peer != "copy" else ():
-            ratios = best[", ".join([work, *re.findall(r"b?float\d+", case)])]
+            ratios = best[", ".join([work, *_kind_of(case)])]
             ratios[case] = min(ratio, ratios.get(case, ratio))
-    for name, ratios in best.items():
+    for name, ratios in sorted(best.items(), key=lambda entry: "from" in entry[0]):
         figures = statistics.geometric_mean(ratios.values()), min(ratios.values()), max(ratios.values())
         lines.append(f"| {name} | {' | '.join(f'{figure:.2f}x' for figure in figures)} |")
     return lines

@@ -9,6 +9,7 @@ import torch
 import fastguide as fg
 from benchmarks import peers
 from benchmarks.measure import DEVICE
+from fastguide.step.linear import Mix, linear_step
 from tests.reference import diffusers_guider, latents, random_schedule
 
 OMEGA = 3.5
@@ -38,12 +39,44 @@ WORKS = {
     "plain": (4, ["diffusers", "eager", "compiled"]),
     "statistics": (4, ["eager", "eager, in place", "compiled"]),
     "learned": (7, ["eager", "compiled"]),
+    "forecast": (9, ["compiled"]),
     **{name: (6, ["diffusers", "compiled"]) for name in RULES},
 }
 ROWS = [(work, candidate) for work, (_, others) in WORKS.items() for candidate in [*OURS, *others, "copy"]]
+ROWS = [row for row in ROWS if row != ("forecast", "fastguide, device times")]  # a plan's weights are on the host
+MIXES, FORECASTS = torch.randn(len(SIGMAS), 11, generator=torch.Generator().manual_seed(0)).split([6, 5], 1)
+
+
+def history_of(operands):
+    return [operands[k % 3].roll(k + 1) for k in range(4)], torch.empty_like(operands[0])
+
+
+def our_forecast(operands, backend):
+    (history, keep), forecasts = history_of(operands), FORECASTS.tolist()
+    mixes = [Mix(state, velocity, tuple(rest)) for state, velocity, *rest in MIXES.tolist()]
+    return lambda i: linear_step(
+        *operands,
+        omega=OMEGA,
+        s=0.0,
+        t=1.0,
+        mix=mixes[i],
+        history=history,
+        keep=keep,
+        forecast=forecasts[i],
+        backend=backend,
+    )
+
+
+def compiled_forecast(operands):
+    torch.compiler.reset()
+    peer, memory = torch.compile(peers.checked_forecast, fullgraph=True, dynamic=False), history_of(operands)
+    weights = [[row.to(DEVICE, copy=True) for row in rows] for rows in zip(MIXES, FORECASTS, strict=True)]
+    return lambda i: peer(*operands, OMEGA, *memory, *weights[i])
 
 
 def ours(work, operands, bound, sigmas, backend="auto"):
+    if work == "forecast":
+        return our_forecast(operands, backend)
     omega, rule, with_stats = bound if work == "learned" else OMEGA, RULES.get(work), work == "statistics"
     x, cond, uncond = operands
     return lambda i: fg.guided_euler_step(
@@ -80,6 +113,8 @@ def make_step(work, candidate, operands, bound):
         return ours(work, operands, bound, on_device if "device" in candidate else SIGMAS.tolist())
     if candidate == "diffusers":
         return stock(work, operands)
+    if work == "forecast":
+        return compiled_forecast(operands)
     number = OMEGA
     if work == "learned":
         peer, number = peers.Learned(bound.schedule, bound.condition), math.log(operands[0][0].numel())
@@ -94,7 +129,8 @@ def make_step(work, candidate, operands, bound):
 def check(actual, expected, dtype):
     """Peers round after every operation, so the bound is a few roundings. A step left unguided is far outside it."""
     if isinstance(expected, tuple):
-        torch.testing.assert_close(actual[1], expected[1], atol=1e-2, rtol=0)
+        sums = expected[1].shape[1] == 2  # of a forecast's check, where the statistics are logs
+        torch.testing.assert_close(actual[1], expected[1], atol=0 if sums else 1e-2, rtol=1e-2 if sums else 0)
         actual, expected = actual[0], expected[0]
     assert (actual - expected).norm() <= (1e-5 if dtype == torch.float32 else 5e-3) * expected.norm()
 
