@@ -129,3 +129,4 @@ def test_an_emptied_cache_and_a_python_without_madv_free(tmp_path):
     large = "import mmap; vars(mmap).pop('MADV_FREE', 0); x = torch.ones(1, 1 << 23); step()\n"
     assert indexes
     assert run(f"assert step()\n{large}", NUMBA_CACHE_DIR=str(tmp_path)) == ""
+    assert all(index.stat().st_size for index in indexes)

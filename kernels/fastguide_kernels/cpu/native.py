@@ -1,5 +1,6 @@
 """C functions from Numba: compiling them, and the pointers and calls that they work with."""
 
+import contextlib
 import platform
 import zlib
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
@@ -34,6 +36,8 @@ def compiled(function: Callable[..., Any], signature: Any, *variant: object) -> 
     try:
         native = numba.cfunc(signature, cache=True, error_model="numpy")(function)
     except Exception:  # the cache has no writable folder, or a damaged file. Any other error comes again.
+        with contextlib.suppress(RuntimeError, OSError):
+            FunctionCache(function).flush()  # so that the next process can store its code
         native = numba.cfunc(signature, error_model="numpy")(function)
     _alive.append(native)
     return int(native.address)
