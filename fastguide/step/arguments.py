@@ -125,11 +125,11 @@ def checked_times(
     if sigma is None and sigma_next is None and s is not None and t is not None:
         if type(s) is type(t) is float and 0 <= s < t <= 1:
             return s, t, CONVENTIONS[prediction][0]
-        names, start, end, sigmas = ("s", "t"), s, t, False
+        names, start, end, sigmas = ("s", "t"), s, t, 0
     elif s is None and t is None and sigma is not None and sigma_next is not None:
         if type(sigma) is type(sigma_next) is float and 0 <= sigma_next < sigma <= 1:
             return sigma, sigma_next, CONVENTIONS[prediction][1]
-        names, start, end, sigmas = ("sigma", "sigma_next"), sigma, sigma_next, True
+        names, start, end, sigmas = ("sigma", "sigma_next"), sigma, sigma_next, 1
     else:
         raise TypeError("pass exactly one pair of times: s and t (0 is noise), or sigma and sigma_next (1 is noise)")
 
@@ -148,7 +148,7 @@ def checked_times(
 
 def check_unguided(omega: Any, offset: float) -> None:
     """A step may go without the unconditional output only where the host can see that its weight is zero."""
-    extremes = _extremes(omega) if isinstance(omega, float | Tensor) else ()
+    extremes = _extremes(omega) if isinstance(omega, (float, Tensor)) else ()
     if not extremes or any(extreme + offset != 0 for extreme in extremes):
         raise ValueError(
             "v_uncond must be a tensor unless the weight is known to be zero: pass it, or pass omega=0 for this step"

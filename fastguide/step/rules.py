@@ -52,7 +52,7 @@ GuidanceRule = Rescale | ZeroStar | APG
 
 
 def check_rule(rule: object) -> None:
-    if rule is not None and not isinstance(rule, GuidanceRule):
+    if rule is not None and not isinstance(rule, (Rescale, ZeroStar, APG)):  # torch 2.9 compiles no union
         raise TypeError(f"rule must be fg.Rescale(...), fg.ZeroStar() or fg.APG(...), got {rule!r}")
 
 

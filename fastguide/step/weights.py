@@ -15,7 +15,7 @@ Weight = Scalar | Schedule | BoundSchedule
 
 def is_timed(omega: Any) -> bool:
     """Whether the weight depends on the time, which must then be a flow's."""
-    return type(omega) is not float and isinstance(omega, Schedule | BoundSchedule) and type(omega) is not Constant
+    return type(omega) is not float and isinstance(omega, (Schedule, BoundSchedule)) and type(omega) is not Constant
 
 
 def given_weight(omega: Any, guidance_scale: Any, x: Tensor) -> tuple[Scalar, float]:
