@@ -167,8 +167,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for part in arguments.parts:
-        for sampler in (name for name in arguments.samplers if part != "few-steps" or name in ("DDIM", "LCM")):
+    for sampler in arguments.samplers:
+        for part in (name for name in arguments.parts if name != "few-steps" or sampler in ("DDIM", "LCM")):
             results.setdefault(part, {})[sampler] = rows = PARTS[part](sampler)
             print(part, sampler, [_interval(row["psnr"]) for row in rows], flush=True)
             RESULTS.write_text(json.dumps(results).replace("}, {", "},\n{") + "\n")
