@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 
 import fastguide as fg
-from benchmarks.frontier.testbeds import load_testbed
+from benchmarks.frontier.conv_flow import ConvFlow
 from benchmarks.measure import DEVICE
 from examples import fashion_pipeline
-from fastguide.demo.testbed import fit
+from fastguide.demo.models import MlpFlow
+from fastguide.demo.testbed import fit, flow_loss
 from fastguide.runtime.files import write_atomically
 from fastguide.sampling.grid import time_grid
 from fastguide.workflows.backbone import load_backbone
@@ -103,15 +104,20 @@ def _noise_loss(model, pixels, cond):
     return F.mse_loss(model(alpha.sqrt() * pixels + (1 - alpha).sqrt() * noise, 1 - level / 1000, cond), noise)
 
 
+def _trained(kind, loss, steps, folder):
+    """A network of this kind for Fashion-MNIST, which is read from `folder` if it has been trained before."""
+    torch.manual_seed(0)
+    network, path = kind((1, 14, 14), NEGATIVE).to(DEVICE), folder / f"{kind.__name__}-{loss.__name__}.safetensors"
+    if not path.exists():
+        data, _ = fashion_pipeline.load_fashion(fashion_pipeline.DEBIAN_FOLDER, torch.device(DEVICE))
+        write_atomically(path, safetensors.torch.save(fit(network, loss, data, steps, path.stem).state_dict()))
+    network.load_state_dict(safetensors.torch.load_file(path))
+    return network.eval().requires_grad_(False)
+
+
 def _noise_prediction(folder):
     """The U-Net, trained as Stable Diffusion is."""
-    testbed, path = load_testbed("fashion-conv", folder), folder / "fashion-noise.safetensors"
-    network = type(testbed.flow)((1, 14, 14), NEGATIVE).to(DEVICE)
-    if not path.exists():
-        with torch.enable_grad():
-            trained = fit(network, _noise_loss, testbed.data, 2000, "noise prediction")
-        write_atomically(path, safetensors.torch.save(trained.state_dict()))
-    network.load_state_dict(safetensors.torch.load_file(path))
+    network = _trained(ConvFlow, _noise_loss, 2000, folder)
 
     def model(x, sigma, labels):
         time = 1 - np.interp(sigma, SD_SIGMAS, np.arange(1000)) / 1000
@@ -136,8 +142,8 @@ def _flux(folder):
 
 BACKBONES = {
     "Flux example": _flux,
-    "MLP": lambda folder: _flow(load_testbed("fashion-mlp", folder).flow),
-    "sensitive MLP": lambda folder: _flow(made_sensitive(load_testbed("fashion-mlp", folder).flow, 196)),
-    "U-Net": lambda folder: _flow(load_testbed("fashion-conv", folder).flow, True),
+    "MLP": lambda folder: _flow(_trained(MlpFlow, flow_loss, 5000, folder)),
+    "sensitive MLP": lambda folder: _flow(made_sensitive(_trained(MlpFlow, flow_loss, 5000, folder), 196)),
+    "U-Net": lambda folder: _flow(_trained(ConvFlow, flow_loss, 2000, folder), True),
     "noise prediction": _noise_prediction,
 }

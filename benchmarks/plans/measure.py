@@ -48,9 +48,10 @@ class Trial:
 
 def fidelity(backbone):
     call = backbone.stock
-    plan, trial = calibrated(backbone, call), Trial(backbone, call)
+    plan, richer, trial = calibrated(backbone, call), calibrated(backbone, call, 16), Trial(backbone, call)
     for speed in SPEEDS:
-        yield {"method": "plan", **trial.of_plan(plan.at_speed(speed))}
+        more = {"from 16": trial.of_plan(richer.at_speed(speed))["psnr"]}
+        yield {"method": "plan", **trial.of_plan(plan.at_speed(speed)), **more}
         count = call.steps // speed
         for name, settings in peers.settings(backbone, call, count).items():
             yield {"method": name, "share": round(count / call.steps, 3), "psnr": trial.of_peer(settings)}

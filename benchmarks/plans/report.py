@@ -24,8 +24,9 @@ def _fidelity(rows):
     for speed, row in zip(SPEEDS, ours, strict=True):
         others = [_best(rows, method, row["share"]) for method in methods[1:]]
         lead = row["psnr"] - max(filter(None, others))
-        lines.append([f"1/{speed}", f"**{row['psnr']}**", *(value or "" for value in others), f"{lead:+.1f}"])
-    return report.table(["passes", *methods, "lead"], lines)
+        cells = f"**{row['psnr']}**", *(value or "" for value in others), f"{lead:+.1f}", row.get("from 16", "")
+        lines.append([f"1/{speed}", *cells])
+    return report.table(["passes", *methods, "lead", "plan from 16 pictures"], lines)
 
 
 def _plot(fidelity):
@@ -52,7 +53,8 @@ def publish():
     lines = [
         "# Results: plans\n",
         "Written by `python -m benchmarks.plans`. [The method](../plans.md#how-it-was-measured). Figures are the "
-        "PSNR to the stock picture in dB. An empty cell is a cache that cannot skip so much.\n",
+        "PSNR to the stock picture in dB. The plan has learned from one picture. An empty cell is a cache "
+        "that cannot skip so much.\n",
         "![Fidelity against work](plans.png)",
     ]
     for name, rows in results["fidelity"].items():
