@@ -15,12 +15,12 @@ from fastguide.runtime.files import replacing
 PLAIN: dict[str, Any] = {"parse_math": False}
 
 
-def _label(text: str, width: int) -> str:
-    return "\n".join(textwrap.wrap(text, width, max_lines=3, placeholder=" ..."))
+def _label(text: str, width: int, lines: int = 3) -> str:
+    return "\n".join(textwrap.wrap(text, width, max_lines=lines, placeholder=" ..."))
 
 
-def _legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
-    legend = figure.legend(handles, [_label(name, 32) for name in names], loc="outside right upper", fontsize=8)
+def _legend(figure: Figure, handles: Sequence[Any], names: Sequence[str], place: Any = "outside right upper") -> None:
+    legend = figure.legend(handles, [_label(name, 32, 2) for name in names], loc=place, fontsize=8)
     for text in legend.get_texts():
         text.set(**PLAIN)
 
@@ -32,9 +32,11 @@ def save(figure: Figure, path: Path) -> None:
 
 def plot_omega(times: Sequence[float], curves: Mapping[str, Tensor], path: Path) -> None:
     """The paper's figure 2. Each curve is [steps, samples]: a line for its mean and a band for its spread."""
-    figure = Figure((7.5, 4), layout="constrained")
-    axes = figure.subplots()
-    lines = []
+    figure, lines = Figure((7.5, 4)), []
+    first, *others = curves.values()
+    if others and all(bool((weights == first[:, :1]).all()) for weights in curves.values()):
+        curves = {"every prompt": first}
+    axes = figure.add_axes((0.09, 0.13, 0.57, 0.83))  # by hand, since a layout engine draws everything twice
     for weights in curves.values():
         mean, spread = weights.float().mean(1).cpu(), weights.float().std(1, correction=0).cpu()
         lines += axes.plot(times, mean, marker=".")
@@ -43,7 +45,7 @@ def plot_omega(times: Sequence[float], curves: Mapping[str, Tensor], path: Path)
     low, high = axes.get_ylim()
     axes.set_ylim(min(low, 0) - 0.05, max(1.05 * high, 1))
     axes.set(xlabel="time s (0 is noise, 1 is data)", ylabel="guidance weight omega")
-    _legend(figure, lines, list(curves))
+    _legend(figure, lines, list(curves), "upper right")
     save(figure, path)
 
 

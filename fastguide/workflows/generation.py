@@ -31,6 +31,7 @@ PLOTTED_PROMPTS = 10
 LISTING_FILE, PLOT_FILE = "metadata.jsonl", "omega.png"
 # By estimate, the denoiser's activations for 8 images of 1024x1024. Decoding one of them takes less.
 MEMORY_AT_1024 = 6 * GIB
+SMALL_SIDE = 128  # up to which a batch is decoded at once: 64 such images take the memory of one of 1024x1024
 # Arguments that no text-to-image pipeline takes.
 OTHER_KINDS = {"num_frames": "makes videos"} | dict.fromkeys(
     ("strength", "mask_image", "controlnet_conditioning_scale"), "needs an image"
@@ -41,7 +42,8 @@ def place(loaded: Loaded) -> None:
     """Puts the pipeline on its device, as far as it fits beside what is there already."""
     pipe = loaded.pipe
     place_for_calls(pipe, loaded.device, loaded.offload, MEMORY_AT_1024 * max(loaded.size / 1024, 0.5) ** 2)
-    for saving in ("enable_slicing", *["enable_tiling"] * takes(pipe, "num_frames")):
+    video = takes(pipe, "num_frames")
+    for saving in ["enable_slicing"] * (video or loaded.size > SMALL_SIDE) + ["enable_tiling"] * video:
         with contextlib.suppress(AttributeError, NotImplementedError):  # not every VAE has it
             getattr(pipe.vae, saving)()
 
@@ -166,26 +168,22 @@ def write_samples(
     negative = negative_prompt_for(loaded, schedule, negative_prompt)
     facts = {"schedule": repr(schedule), "steps": steps, "negative_prompt": negative} | dict(facts or {})
     curves: dict[str, list[torch.Tensor]] = {}
+    times: list[float] = []
+    options: dict[str, Any] = {"num_inference_steps": steps, "negative_prompt": negative}
     for first in tqdm(range(0, len(prompts), batch_size), desc="sampling", unit="batch"):
         batch = prompts[first : first + batch_size]
         seeds = range(seed + first, seed + first + len(batch))
-        images, report = generate(
-            loaded,
-            schedule,
-            batch,
-            seeds,
-            schedule is not None,
-            planning,
-            num_inference_steps=steps,
-            negative_prompt=negative,
-        )
+        plotted = schedule is not None and (len(curves) < PLOTTED_PROMPTS or not curves.keys().isdisjoint(batch))
+        images, report = generate(loaded, schedule, batch, seeds, plotted, planning, **options)
+        times = times or report.times
+        plotted &= report.times == times  # a plan may choose other steps for another batch
         # The first batch creates the listing, so a second run that has started in this folder stops here.
         with (out / LISTING_FILE).open("a" if first else "x") as listing:
             for row, (prompt, own_seed, image) in enumerate(zip(batch, seeds, images, strict=True)):
                 with replacing(out / (name := file_name(own_seed - seed, prompt))) as temporary:
-                    image.save(temporary)
+                    image.save(temporary, compress_level=1)
                 print(json.dumps({"file_name": name, "text": prompt, "seed": own_seed} | facts), file=listing)
-                if report.weights and (prompt in curves or len(curves) < PLOTTED_PROMPTS):
+                if plotted and (prompt in curves or len(curves) < PLOTTED_PROMPTS):
                     curves.setdefault(prompt, []).append(torch.stack(report.weights)[:, row])
     if curves:
-        plot_omega(report.times, {prompt: torch.stack(runs, 1) for prompt, runs in curves.items()}, out / PLOT_FILE)
+        plot_omega(times, {prompt: torch.stack(runs, 1) for prompt, runs in curves.items()}, out / PLOT_FILE)

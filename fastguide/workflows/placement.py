@@ -45,8 +45,8 @@ def place_for_calls(pipe: Any, device: torch.device, offload: str, working_memor
     """Readies a pipeline for its own calls, in the fastest way that leaves `working_memory` bytes for activations."""
     models, room = models_of(pipe, ""), free_memory(device) - working_memory
     if offload == "auto":
-        largest = max(_weight([model]) for model in models)
-        offload = "none" if _weight(models) <= room else "models" if largest <= room else "layers"
+        weights = [_weight([model]) for model in models]
+        offload = "none" if sum(weights) <= room else "models" if max(weights) <= room else "layers"
         if offload != "none":
             log.warning("the pipeline does not fit on %s at once, so its %s take turns there", device, offload)
     if offload == "none":

@@ -53,6 +53,21 @@ def test_it_needs_only_a_model_and_its_plan_serves_sample(folders, run, tmp_path
         assert message in run("sample", folders / "sd3", *arguments, fails=True).output
 
 
+@pytest.mark.filterwarnings("ignore:.*to stay within")
+def test_sample_plots_its_weights_when_a_plan_runs_other_steps_for_another_batch(folders, run, tmp_path, monkeypatch):
+    run("calibrate", folders / "sd3", *STEPS, "--tried", 0, "--out", tmp_path / "plan")
+    speeds, runs = iter([2, 1.5, 2]), []
+
+    def varying(pipe, plan, **options):
+        return fg.guide(pipe, plan=plan.at_speed(next(speeds)) if options.get("record") else plan, **options)
+
+    monkeypatch.setattr("fastguide.workflows.generation.guide", varying)
+    monkeypatch.setattr("fastguide.workflows.generation.plot_omega", lambda *given: runs.extend(given[:2]))
+    options = "--images", 3, "--batch-size", 1, "--plan", tmp_path / "plan", "--out", tmp_path / "out"
+    run("sample", folders / "sd3", "--prompt", "a cat", *STEPS, *options)
+    assert (len(runs[0]), runs[1]["a cat"].shape) == (4, (4, 2))
+
+
 def test_a_video_model_decodes_only_what_it_shows_in_tiles_and_in_float32(run, tmp_path, monkeypatch):
     (pipe := tiny.pipeline("wan")).save_pretrained(tmp_path / "wan")
     decoded, decode = [], type(pipe.vae).decode

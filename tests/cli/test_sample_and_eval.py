@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import fastguide as fg
@@ -51,6 +52,20 @@ def test_remembered_prompts_are_encoded_once_and_change_no_image(family, folders
     passes.clear()
     assert (images("a red cat", "a dog"), passes) == (expected[0], [])
     assert images("a blue cat", "a dog") == expected[1]
+
+
+@pytest.mark.parametrize("family", ["sd3", "flux", "qwen", "z-image", "sana"])
+def test_equal_prompts_of_a_batch_are_encoded_once_and_change_no_latent(family):
+    from tests import tiny
+
+    pipe, prompts, rows = tiny.pipeline(family), ["a red cat", "a dog", "a red cat"], []
+    expected = tiny.call(pipe, prompts, **tiny.stock_scale(family, 2.0))
+    pipe.text_encoder.get_input_embeddings().register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
+    remember_prompts(pipe)
+    torch.testing.assert_close(
+        tiny.call(pipe, prompts, **tiny.stock_scale(family, 2.0)), expected, atol=1e-4, rtol=1e-4
+    )
+    assert rows == [2, 1]
 
 
 def test_help_imports_no_torch():

@@ -84,6 +84,7 @@ def test_offloading_and_decoding_one_at_a_time_change_no_image(family, offload, 
         return torch.tensor([list(image.tobytes()) for image in found])
 
     whole = images()
+    monkeypatch.setattr("fastguide.workflows.generation.SMALL_SIDE", tiny.SIZE - 1)
     ready_to_sample(backbone)
     assert all((images() - whole).abs().max() <= 1 for _ in range(2))
     assert decoded == [2, 1, 1, 1, 1]
