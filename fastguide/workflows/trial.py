@@ -103,11 +103,15 @@ def _timed(pipe: Any, timings: list[_Timing]) -> Iterator[None]:
 
 
 def _warm_seconds(own: list[_Timing], alike: list[_Timing], outside: float) -> float:
-    """Compiling and fitting fall into some steps, so each step counts as the quickest of its kind in calls `alike`."""
-    quickest: dict[int, float] = {}
+    """Compiling and fitting fall into a few steps, so each counts as the median of its kind in the calls `alike`.
+
+    Without any such calls, as for a cache, whose steps skip unseen parts of a pass, each counts as it was.
+    """
+    kinds: dict[int, list[float]] = {}
     for calls, seconds in (step for timing in alike for step in timing.steps):
-        quickest[calls] = min(seconds, quickest.get(calls, seconds))
-    return sum(outside + sum(quickest[calls] for calls, _ in timing.steps) for timing in own)
+        kinds.setdefault(calls, []).append(seconds)
+    steps = (step for timing in own for step in timing.steps)
+    return len(own) * outside + sum(statistics.median_low(kinds.get(calls, [took])) for calls, took in steps)
 
 
 def _caches(steps: int) -> dict[str, Any]:
@@ -192,7 +196,7 @@ def try_plan(
     rows, seconds = {}, {}
     for name, (_, own, config) in ways.items():
         alike = [t for other, way in ways.items() if not way[2] and bool(way[1]) == bool(own) for t in timings[other]]
-        seconds[name] = sum(t.whole for t in timings[name]) if config else _warm_seconds(timings[name], alike, outside)
+        seconds[name] = _warm_seconds(timings[name], [] if config else alike, outside)
         passes, psnrs, errors, shown = zip(*found[name], strict=True)
         share = None if config else sum(passes) / max(sum(entry[0] for entry in found["stock"]), 1)
         closeness, error = statistics.fmean(psnrs), statistics.fmean(errors) if own else None
