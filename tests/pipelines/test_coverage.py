@@ -12,7 +12,9 @@ from tests.reference import random_dial
 from tests.rounding import assert_like_stock
 
 pytest.importorskip("diffusers")
+from fastguide.families import FAMILIES
 from tests.pipelines import oracle, zoo
+from tests.pipelines.test_plans import call, distance
 
 WEIGHTS = [0.0, 3.0, -0.5, 0.0]  # the first step skips before any has shown how the passes are laid out
 POOLED = {"Flux ControlNet": 8, "Flux Kontext": 8, "HiDream": 8, "HunyuanVideo": 8}
@@ -71,10 +73,28 @@ def test_in_bfloat16(name):
     assert float(((result - unguided) * effect).sum() / effect.square().sum()) == pytest.approx(1, abs=0.2)
 
 
-def test_the_manuals_table_lists_what_is_tested():
-    def row(name):
-        marks = name in zoo.FLOWS, name in FUSED
-        return f"| {name} | {' | '.join('yes' if mark else 'no' for mark in marks)} |"
+@pytest.mark.filterwarnings("error::UserWarning:fastguide")
+@pytest.mark.parametrize("name", zoo.ALL)
+def test_a_plan_from_one_stock_call_beats_half_the_steps(name):
+    case, steps = zoo.case(name), 24 if "image-to-image" in name else 12
+    with fg.guide(case.pipe) as whole:
+        fewer, first, stock = call(case, 1, steps // 2), call(case, 0, steps), call(case, 1, steps)
+    with fg.guide(case.pipe, speed=2) as report:
+        assert torch.equal(call(case, 0, steps), first)
+        assert distance(call(case, 1, steps), stock) < distance(fewer, stock) / 1.2
+    assert report.rows <= whole.rows / 2
 
-    table = "\n".join(["| Pipeline | Learned schedules | Fused step |", "|---|---|---|", *map(row, zoo.ALL)])
+
+def test_the_manuals_table_lists_what_is_tested():
+    trained = {family.name: type(zoo.case(family.name).pipe.transformer) for family in FAMILIES.values()}
+
+    def learned(name):
+        if name in trained or name not in zoo.FLOWS:
+            return "yes" if name in trained else "no"
+        model = type(zoo.case(name).pipe.transformer)
+        owners = (f"{other}'s" for other, kind in trained.items() if kind is model)
+        return next(owners, "only from `fg.train`")
+
+    rows = [f"| {name} | {learned(name)} | {'ours' if name in FUSED else "the scheduler's"} |" for name in zoo.ALL]
+    table = "\n".join(["| Pipeline | Learned schedules | Sampler's step |", "|---|---|---|", *rows])
     assert f"\n{table}\n\n" in (Path(__file__).parents[2] / "docs/pipelines.md").read_text("utf-8"), table
