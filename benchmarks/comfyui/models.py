@@ -86,7 +86,7 @@ SETTINGS = {
         (3, 32, 32),
         8,
         {"steps": 20, "cfg": 1.0, "scheduler": "normal"},
-        ("euler", "dpmpp_2m", *NOISY[:2]),
-        ((0.0, 1.0),),
+        ("euler", *NOISY[:2]),
+        ((0.0, 1.0), (0.3, 1.0)),
     ),
 }

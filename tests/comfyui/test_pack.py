@@ -48,7 +48,7 @@ def test_the_installed_pack_runs_by_itself_on_what_comfyui_has(tmp_path):
     assert (list(home.iterdir()), stale.exists()) == ([stale.parent], False)
     code = f"""
 import builtins, pathlib, sys
-sys.path.append({str(PACK.parent)!r})
+sys.path.insert(0, {str(PACK.parent)!r})
 pack, plain = pathlib.Path(sys.argv[1]), builtins.__import__
 
 def guarded(name, scope=None, *others, **named):

@@ -245,3 +245,12 @@ def test_another_step_cache_is_named_before_any_pass(comfy):
 def test_bad_inputs_are_named(comfy, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         comfy("FastguideSpeed", model=fields(), **bad)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4])
+@pytest.mark.parametrize("sampler", ["euler", "euler_ancestral"])
+def test_a_run_of_a_few_steps_stays_within_max_error(comfy, sampler, steps):
+    fast = learned(model := fields(), steps=steps, sampler_name=sampler)
+    stock, result = (ksampler(each, steps=steps, sampler_name=sampler) for each in (model, fast))
+    assert result.passes <= stock.passes
+    assert distance(result, stock) < 0.3

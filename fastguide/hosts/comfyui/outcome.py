@@ -21,7 +21,7 @@ class Outcome:
     def __str__(self) -> str:
         extra = self.passes - self.stock_passes
         if extra > 0:
-            parts = [f"Ran all {self.stock_passes} model passes, and {extra} more to learn."]
+            parts = [f"Ran {self.passes} model passes, where a stock run takes {self.stock_passes}."]
         else:
             saved = -extra / max(self.stock_passes, 1)
             parts = [f"Ran {self.passes} of {self.stock_passes} model passes, and saved {saved:.0%}."]
