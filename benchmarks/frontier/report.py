@@ -1,9 +1,11 @@
 """The table and the plot of docs/results/frontier.md."""
 
 import numpy as np
+from scipy import stats
 
 from benchmarks.frontier.sweep import ROOT, heuristics, read_points
 from benchmarks.frontier.testbeds import CLASS_CONDITIONAL, NAMES, PIPELINES
+from benchmarks.report import table
 from fastguide.evaluation.frontier import least_distance
 from fastguide.evaluation.plots import plot_trade_off
 from fastguide.runtime.files import write_atomically
@@ -29,10 +31,30 @@ def hand_set(name, field="distance"):
     return [points for curve, points in curves_of(name, field).items() if curve in heuristics(name)]
 
 
+WAYS = (0.5, 0.75, 0.9)
+
+
 def levels(name):
     """Accuracies 50%, 75% and 90% of the way from no guidance to the best that a heuristic gets."""
     unguided, best = hand_set(name)[0][0][0], max(a for curve in hand_set(name) for a, _ in curve)
-    return [unguided + share * (best - unguided) for share in (0.5, 0.75, 0.9)]
+    return [unguided + share * (best - unguided) for share in WAYS]
+
+
+def typical(leads):
+    """From {testbed: [each judge's and seed's lead, for each of the `levels`]}. Only testbeds count as independent."""
+    rows = []
+    for way, by_testbed in zip(WAYS, zip(*leads.values(), strict=True), strict=True):
+        logs, every = [np.log(each).mean() for each in by_testbed], np.concatenate(by_testbed)
+        low, high = np.exp(stats.t.interval(0.95, len(logs) - 1, np.mean(logs), stats.sem(logs)))
+        figures = f"**{np.exp(np.mean(logs)):.2f}x**", f"{low:.2f} to {high:.2f}", f"{every.min():.2f}x"
+        rows.append([f"{way:.0%}", *figures, f"{(every < 1).sum()} of {len(every)}"])
+    header = ["share of guidance's gain in accuracy", "typical lead", "95% interval", "worst run", "runs that lose"]
+    return [
+        "\n## The typical lead\n",
+        f"The best heuristic's distance over ours: the geometric mean over the {len(leads)} testbeds, each averaged "
+        "over its seeds and judges. The interval is over the testbeds.\n",
+        *table(header, rows),
+    ]
 
 
 def strengths():
@@ -65,16 +87,17 @@ def publish():
         "| testbed | accuracy | constant | best heuristic | gan | mmd-sc | mmd-mc | rollout | heuristic / rollout |",
         "|---" * 9 + "|",
     ]
-    panels = {}
+    panels, leads = {}, {}
     for name, source in PANELS.items():
         if not (curves := curves_of(*source)):
             continue
         rivals = hand_set(*source)
         dials = [points for curve, points in curves.items() if curve.startswith("rollout")]
-        for accuracy in levels(source[0]):
+        for level, accuracy in enumerate(levels(source[0])):
             groups = [[curves["constant"]], rivals, *([curves.get(o, [])] for o in ("gan", "mmd-sc", "mmd-mc"))]
             others = [least_distance(group, accuracy) for group in groups]
             ours = [least_distance([dial], accuracy) for dial in dials]
+            leads.setdefault(source[0], [[] for _ in WAYS])[level] += [others[1] / v for v in ours]
             cells = [
                 *(f"{v:.3g}" for v in others),
                 ", ".join(f"{v:.3g}" for v in ours),
@@ -89,7 +112,7 @@ def publish():
         panels[name] = shown | {
             "best interval": [(accuracy, least_distance(intervals, accuracy)) for accuracy in reached]
         }
-    lines += strengths()
+    lines += [*typical(leads), *strengths()]
     lines += ["\n## Model passes\n", "As a share of constant guidance's, averaged over the strengths and the seeds.\n"]
     for name in NAMES:
         if rows := [point["rows"] for point in read_points(name) if point["curve"].startswith("rollout")]:
