@@ -45,7 +45,7 @@ def test_a_learned_schedule_equals_stock_at_its_weights(name):
         result = case()
     weights = torch.stack(oracle.learned_weights(case, schedule))
     assert 0 < report.rows - weights.numel() == (weights > 1e-5).sum() < weights.numel()
-    torch.testing.assert_close(torch.stack(report.weights), weights, atol=1e-3, rtol=0)
+    torch.testing.assert_close(torch.stack(report.weights), weights, atol=2e-5, rtol=0)
     assert_like_stock(result, lambda: zoo.stock_with(case, report.weights))
 
 
