@@ -31,11 +31,15 @@ class Network(nn.Module):
 
 @functools.cache
 def small():
-    from benchmarks.frontier.testbeds import load_testbed
+    from benchmarks.plans.backbones import BACKBONES, NEGATIVE
 
     with torch.inference_mode(False), torch.enable_grad():
-        flow = load_testbed("fashion-conv", ROOT / "runs/frontier").flow.cpu()
-    return patcher_of(Network(lambda x, sigma, label: -flow(x, x.new_full((len(x),), 1 - sigma), label)), channels=1)
+        model = BACKBONES["U-Net"](ROOT / "runs/frontier").model
+
+    def flow(x, sigma, one_hot):
+        return model(x, sigma, torch.where(one_hot.any(1), one_hot.argmax(1), NEGATIVE))
+
+    return patcher_of(Network(flow), channels=1)
 
 
 @functools.cache
@@ -86,7 +90,7 @@ SETTINGS = {
         (3, 32, 32),
         8,
         {"steps": 20, "cfg": 1.0, "scheduler": "normal"},
-        ("euler", *NOISY[:2]),
+        ("euler", "euler_ancestral"),
         ((0.0, 1.0), (0.3, 1.0)),
     ),
 }
