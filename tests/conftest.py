@@ -10,6 +10,9 @@ import torch
 # Before Triton is imported. Where there is a GPU, the same tests run on it.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Proxies of the Hub advise a timeout of decades, on which httpcore2 2.19 overflows. It takes up to 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "0")) > 2_000_000:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "2000000"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
