@@ -155,9 +155,10 @@ def test_score_reads_a_named_encoding_and_a_reference_without_captions(run, tmp_
     assert math.isclose(json.loads(scored.stdout)["clip"], 330 / 4 / 255, abs_tol=1e-6)
 
 
-def test_missing_weights_fail_before_sampling(folders, run, tmp_path):
+def test_missing_weights_fail_before_sampling(folders, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("diffusers.DiffusionPipeline.from_pretrained", lambda *_, **__: pytest.fail("it was loaded"))
     options = ["--metrics", "aesthetic", "--aesthetic", tmp_path, "--out", tmp_path / "out"]
-    assert "--aesthetic" in run("eval", "no model is loaded", folders / "data", *options, fails=True).stderr
+    assert "--aesthetic" in run("eval", folders / "sd3", folders / "data", *options, fails=True).stderr
 
 
 def test_score_equals_a_plain_open_clip_loop(folders, run, tmp_path):
