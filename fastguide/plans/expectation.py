@@ -15,7 +15,7 @@ UNPROBED = 2.0  # `Expectation.across` where it was not measured. Small image mo
 WALK = 0.3  # the step of that walk, as a share of an output
 LEAST_IN_A_BAND = 24  # elements. Neighbouring bands are pooled until they have so many.
 # The part of the response across an error that is taken to lie along it. A model goes on amplifying the directions
-# that it has amplified, which responses that are independent from step to step would not show.
+# that it has amplified, which probes that are independent from step to step would not show, and a second run does.
 PERSISTENT = 0.3
 # The share of an error in the denoised picture that stays, for each renewal of the state's noise. On the small
 # backbones it grows only as the fourth root of the noise that is added, from half an ancestral sampler's to LCM's.
@@ -184,7 +184,8 @@ def _responses(recordings: Sequence[Recording], course: Course, pooling: Array) 
     gaussian = (data / (data**2 + noise**2) - a) / b  # the response of a model of white Gaussian data
     along, across = np.where(unknown, gaussian, along), np.where(unknown, UNPROBED, across)
     lasting = LASTING * course.churn**0.25 * course.renewable * ((a + b * along) ** 2 + (b * across) ** 2)
-    return [(along + PERSISTENT * across) * course.scales, across * course.scales, lasting * course.scales**2]
+    persistent = PERSISTENT * (not all(recording.second_run for recording in recordings))
+    return [(along + persistent * across) * course.scales, across * course.scales, lasting * course.scales**2]
 
 
 def expect(recordings: Sequence[Recording], course: Course) -> Expectation:
@@ -204,6 +205,6 @@ def expect(recordings: Sequence[Recording], course: Course) -> Expectation:
     squares, earlier = np.einsum("pii->pi", gram)[:, 1::2], np.minimum.outer(*[np.arange(steps)] * 2)
     white = doubt + squares * course.rounding**2 * ((1 + course.weights) ** 2 + course.weights**2)
     expected = expected.plus(white[..., None] * np.eye(steps) + np.cumsum(squares * WALK**2 * ~covered, 1)[:, earlier])
-    if course.churn or steps < 4 or not (np.diff(course.times) > 0).all():
+    if course.churn or steps < 4 or not (np.diff(course.times) > 0).all() or all(r.second_run for r in recordings):
         return expected
     return expected.plus(priors.other_turns(gram[:, 1::2, 1::2], samples))

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from fastguide.plans.course import Course, Unplannable
@@ -15,6 +16,7 @@ from fastguide.plans.recorder import Recorder
 from fastguide.plans.recording import Recording
 
 MAX_ERROR = 0.3
+PACKAGE = str(Path(__file__).parents[1])
 PROBED_SAMPLES = 4  # after so many of one course, calibration adds no probes
 
 
@@ -40,7 +42,7 @@ class Planner:
             plan.require_recordings()
         self._plan = plan or calibrate or Plan()
         self.calibration = self._plan.calibration if self.learns else self._plan.calibration.snapshot()
-        self.say: Callable[[str], None] = functools.partial(warnings.warn, stacklevel=3)
+        self.say: Callable[[str], None] = functools.partial(warnings.warn, skip_file_prefixes=(PACKAGE,))
         self._said: set[str] = set()
 
     @classmethod

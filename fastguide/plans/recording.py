@@ -27,12 +27,13 @@ class Recording:
     responses: Array
     elements: Array  # [F]: how many went into each band's sums
     basis: Array  # [C, C]: the principal channels that the bands are made of, with C = `course.channels`
+    second_run: bool = False  # whether the nudges were a whole second run's deviations, as in format 1
 
     def __add__(self, other: Self) -> "Recording":
         sums = {
             name: getattr(self, name) + getattr(other, name) for name in ("samples", "gram", "responses", "elements")
         }
-        return replace(self, **sums)
+        return replace(self, **sums, second_run=self.second_run and other.second_run)
 
     @property
     def probed(self) -> int:

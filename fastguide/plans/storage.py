@@ -35,7 +35,7 @@ def write(folder: Path, facts: dict[str, Any], recordings: Sequence[Recording]) 
     for number, recording in enumerate(recordings):
         course, parts = recording.course, vars(recording) | vars(recording.course)
         arrays |= {f"{number}.{name}": np.ascontiguousarray(parts[name]) for name in _shapes(0, 0, 0)}
-        listed.append({"steps": len(course.times), **{name: parts[name] for name in ("samples", *FACTS)}})
+        listed.append({"steps": len(course.times), **{name: parts[name] for name in ("samples", "second_run", *FACTS)}})
     content = safetensors.numpy.save(arrays)
     settings = {"format_version": FORMAT_VERSION, **facts, "recordings": listed, "sha256": _digest(content)}
     with replacing(folder / SETTINGS_FILE) as settings_path, replacing(folder / ARRAYS_FILE) as arrays_path:
@@ -49,7 +49,7 @@ def _digest(content: bytes) -> str:
 
 def _from_format_1(number: int, entry: dict[str, Any], arrays: dict[str, Array]) -> None:
     """It knew only deterministic samplers, which have one band."""
-    entry |= {"churn": 0.0, "channels": 0}
+    entry |= {"churn": 0.0, "channels": 0, "second_run": True}
     arrays |= {f"{number}.{name}": arrays[f"{number}.{name}"][None] for name in ("gram", "responses")}
     arrays |= {f"{number}.elements": np.ones(1), f"{number}.basis": np.eye(0)}
 
@@ -69,11 +69,13 @@ def _recording(number: int, entry: dict[str, Any], arrays: dict[str, Array]) -> 
         and 0 <= entry["churn"] < math.inf
         and isinstance(entry["output"], str)
         and isinstance(entry["learned"], str)
+        and isinstance(entry["second_run"], bool)
     )
     if not sound:
         raise ValueError(f"its recording {number} is damaged")
-    sums = [parts.pop(name) for name in ("gram", "responses", "elements", "basis")]
-    return Recording(Course(**parts, **{name: entry[name] for name in FACTS}), entry["samples"], *sums)
+    sums = {name: parts.pop(name) for name in ("gram", "responses", "elements", "basis")}
+    course = Course(**parts, **{name: entry[name] for name in FACTS})
+    return Recording(course, entry["samples"], **sums, second_run=entry["second_run"])
 
 
 def read(folder: Path) -> tuple[dict[str, Any], list[Recording]]:

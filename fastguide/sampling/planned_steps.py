@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastguide.plans import bands
+from fastguide.plans.course import Unplannable
 from fastguide.plans.history import Outputs
 from fastguide.plans.recorder import Sighting
 from fastguide.sampling.step import Step
@@ -18,6 +19,10 @@ from fastguide.sampling.trajectory import Sampler, Trajectory
 # From x, cond, uncond, and the guided output if the model adjusts it, to the next state.
 Advance = Callable[["PlannedStep", Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 NOISE = 5e-4  # the least change to nine elements in ten, over the state's size, that is more than a rounding
+ADDS_NOISE = (
+    "this loop adds noise between steps, so the steps that a plan jumps over would lose theirs: write it as a "
+    "sampler, and pass that to fg.guide_sampler"
+)
 PROBE_RESERVE = 2  # passes, for the one step between the ordinary ones and the probes
 
 
@@ -66,6 +71,7 @@ class PlannedSteps:
         self.result: Tensor | None = None
         self.version: int | None = None  # of `result`, which tensors of inference mode do not have
         self.handed_out = False  # whether the loop has a nudged state
+        self.probing = False  # whether it has been given the steps of the probes
         self._begin()
 
     def _begin(self, *dtypes: torch.dtype) -> None:
@@ -86,7 +92,7 @@ class PlannedSteps:
             index = self.next if self.next > index else self._following(index)
         # The probes come last, so that nothing that the loop does between steps can change its result. The first of
         # these steps only hands out a state, and the last hands back the result.
-        probed = sorted(trajectory.recorder.probed) if trajectory.recorder else []
+        probed, self.probing = sorted(trajectory.recorder.probed) if trajectory.recorder else [], True
         for index, following in zip([len(steps) - 1, *probed], [*probed, len(steps)], strict=True) if probed else ():
             step = PlannedStep(
                 **vars(replace(steps[index], log=None)), advance=functools.partial(self._probe, following)
@@ -118,10 +124,7 @@ class PlannedSteps:
 
         if forecaster := trajectory.forecaster:
             if noise:
-                raise ValueError(
-                    "this loop adds noise between steps, so the steps that a plan jumps over would lose theirs: write "
-                    "it as a sampler, and pass that to fg.guide_sampler"
-                )
+                raise ValueError(ADDS_NOISE)
             self.next, form = forecaster.following(index), trajectory.forms[index]
             fresh = trajectory.outputs(plain, x, cond, uncond) if guided is None else Outputs(guided, None, 0.0, form)
             result = forecaster.jump(index, x, fresh)
@@ -147,6 +150,10 @@ class PlannedSteps:
     def _conclude(self, result: Tensor) -> None:
         if (recorder := self.trajectory.recorder) and self.noise.any():  # so that no later run of this loop jumps
             recorder.course = recorder.course.with_noise(self.noise, bands.as_planes(result).shape[1])
+            if not self.probing:
+                recorder.probed, recorder.waiting = set(), {}
+            if (planner := self.trajectory.report.planner) and planner.serves:
+                planner.decline(Unplannable(ADDS_NOISE))
         self.result = result.clone() if recorder and recorder.waiting else None
         if self.result is None:
             self.trajectory.end()

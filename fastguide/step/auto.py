@@ -33,7 +33,8 @@ def _small(o: Operands) -> Operands:
         omega = o.omega._replace(embedding=o.omega.embedding[[0, -1][: len(o.omega.embedding)]])
     memory = o.memory and o.memory._replace(history=tuple(map(like, o.memory.history)), keep=like(o.memory.keep))
     start, end = (o.convention.direction * (time - o.convention.origin) for time in (0.25, 0.5))
-    return Operands(*map(like, o[:3]), omega, 0.0, start, end, o.convention, o.rule, o.with_stats, None, memory)
+    x, cond, uncond = map(like, o[:3])
+    return Operands(x, cond, uncond, omega, 0.0, start, end, o.convention, o.rule, o.with_stats, None, memory)
 
 
 def _step(module: ModuleType, o: Operands) -> tuple[Tensor | None, ...]:

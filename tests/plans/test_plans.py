@@ -250,6 +250,14 @@ def test_a_loop_that_adds_noise_is_never_jumped_silently(plan):
         noisy_loop(stepper(plan=plan))
 
 
+def test_a_speed_says_once_that_it_cannot_serve_such_a_loop_and_costs_it_nothing():
+    stepper = functools.partial(fg.Stepper, omega=3.0, times=time_grid(30, 3.0))
+    stock, ours = noisy_loop(stepper()), stepper(speed=2)
+    with pytest.warns(UserWarning, match="runs as stock: this loop adds noise") as said:
+        assert all(torch.equal(noisy_loop(steps), stock) for steps in (list(ours), ours, ours))
+    assert ([each.filename for each in said], ours.report.rows) == ([__file__], 2 * 8 * 30)
+
+
 def test_a_stepper_with_a_speed_learns_from_its_first_loop():
     stepper = fg.Stepper(omega=3.0, times=time_grid(30, 3.0), speed=3)
     assert len(stepper) == 45

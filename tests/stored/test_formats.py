@@ -62,3 +62,8 @@ def test_a_plan_holds_what_it_recorded_and_still_saves_passes(version):
             0 < (write_plan.run_noisy(plan=plan) - write_plan.run_noisy()).norm() < 0.1 * write_plan.run_noisy().norm()
         )
     assert (write_plan.run(plan=plan) - stock).norm() < 0.5 * (write_plan.run(steps=4) - stock).norm()
+
+
+def test_a_plan_of_format_1_comes_as_close_as_it_did_in_its_release():
+    plan = fg.load_plan(Path(__file__).with_name("plan-1"))
+    assert float((write_plan.run(plan=plan) - write_plan.run()).norm()) == pytest.approx(0.3484, rel=0.005)

@@ -41,9 +41,10 @@ MODEL = np.dtype(
         ("centre", "f4", 5),
     ]
 )
-_CALL = "ticket", "layer", "model", "parallel", "threads", "batch", "weights", "embedding", "prompts", "stats", "tapes"
-CALL = np.dtype([(name, "i8") for name in (*_CALL, "omega")])
-_Call = ctypes.c_int64 * len(CALL)
+_SHARED = "ticket", "layer", "model", "parallel", "threads"
+_CALL = *_SHARED, "batch", "weights", "embedding", "prompts", "stats", "tapes", "omega"
+CALL = np.dtype([(name, "i8") for name in _CALL])
+_Call = ctypes.c_int64 * len(_CALL)
 _LAYER_BYTES = LAYER.itemsize
 
 
