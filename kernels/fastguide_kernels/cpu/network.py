@@ -41,7 +41,7 @@ MODEL = np.dtype(
         ("centre", "f4", 5),
     ]
 )
-_SHARED = "ticket", "layer", "model", "parallel", "threads"
+_SHARED = "ticket", "layer", "repeated", "model", "parallel", "threads"
 _CALL = *_SHARED, "batch", "weights", "embedding", "prompts", "stats", "tapes", "omega"
 CALL = np.dtype([(name, "i8") for name in _CALL])
 _Call = ctypes.c_int64 * len(_CALL)
@@ -84,15 +84,13 @@ def multiply(address: int) -> None:
         share = take_ticket(address)
         if share >= call.threads:
             return
-        for sample in range(call.batch):
-            start = call.tapes + 4 * length * sample
-            tape = at(start, np.float32)
-            if sample and _repeats(tape, length, layer):
-                continue
-            for group in range(groups * share // call.threads, groups * (share + 1) // call.threads):
-                products = _dots(matrix + step * ROWS * group, step, start + 4 * layer.reads, layer.inputs)
-                for k in range(ROWS):
-                    tape[layer.writes + ROWS * group + k] = products[k]
+        for group in range(groups * share // call.threads, groups * (share + 1) // call.threads):
+            for sample in range(call.batch):  # while these rows are in the core's cache
+                if not call.repeated >> sample & 1:
+                    start = call.tapes + 4 * length * sample
+                    products = _dots(matrix + step * ROWS * group, step, start + 4 * layer.reads, layer.inputs)
+                    for k in range(ROWS):
+                        at(start, np.float32)[layer.writes + ROWS * group + k] = products[k]
 
 
 @register_jitable
@@ -108,9 +106,11 @@ def _activate(start: int, vectors: int, layer: Any) -> None:
         variance += (h[i] - mean) ** 2
     scale = 1 / math.sqrt(variance / count + NORM_EPS)
     for i in range(count):
-        value = (h[i] - mean) * scale * v[count + i] + v[2 * count + i]
-        value += tape[layer.adds + i] if layer.adds >= 0 else 0.0
-        h[i] = value / (1 + math.exp(np.float32(-value)))
+        h[i] = (h[i] - mean) * scale * v[count + i] + v[2 * count + i]
+    for i in range(count if layer.adds >= 0 else 0):
+        h[i] += tape[layer.adds + i]
+    for i in range(count):
+        h[i] /= np.float32(1) + math.exp(-h[i])
 
 
 @register_jitable
@@ -140,15 +140,19 @@ def run(address: int) -> None:
             tape[3 * FOURIER_WIDTH + model.embedding_dim + k] = centred if model.seen[k] else 0.0
 
     for index in range(model.count):
-        call.ticket, call.layer = 0, model.layers + _LAYER_BYTES * index
+        call.ticket, call.layer, call.repeated = 0, model.layers + _LAYER_BYTES * index, 0
         layer = at(call.layer, LAYER)
+        for sample in range(1, call.batch):  # a bit for each
+            call.repeated |= (
+                _repeats(at(call.tapes + 4 * model.length * sample, np.float32), model.length, layer) << sample
+            )
         if call.threads > 1:
             invoke(call.parallel, model.multiply, address, call.threads, 0)
         else:
             invoke(model.multiply, address, 0, 0, 0)
         for sample in range(call.batch):
             start = call.tapes + 4 * model.length * sample
-            if sample and _repeats(at(start, np.float32), model.length, layer):
+            if call.repeated >> sample & 1:
                 copy_bytes(start + 4 * layer.writes, start + 4 * (layer.writes - model.length), 4 * layer.outputs)
             else:
                 _activate(start, call.weights + 4 * (layer.weights + layer.outputs * layer.inputs), layer)
@@ -196,5 +200,5 @@ def omega(given: Network, stats: Tensor, size: int, same_times: bool) -> Tensor:
     embedding, result = embedding.float(), stats.new_empty(batch, dtype=torch.float64)
     tapes, team = threads.scratch(4 * batch * length), (threads.PARALLEL, threads.count_for(weights.numel()))
     inputs = weights.data_ptr(), embedding.data_ptr(), embedding.shape[0], stats.data_ptr()
-    function(_Call(0, 0, model, *team, batch, *inputs, tapes, result.data_ptr()))
+    function(_Call(0, 0, 0, model, *team, batch, *inputs, tapes, result.data_ptr()))
     return result
