@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fastguide as fg
 from fastguide.hosts.diffusers.identity import denoisers
-from fastguide.step import backends as backends_module
+from fastguide.step.table import MODULES
 from tests.plans import flows
 from tests.reference import random_dial
 
@@ -252,7 +252,7 @@ def test_what_the_pipeline_does_around_its_steps_needs_no_refusal(case, options)
 
 
 def test_the_pretrained_model_under_ddim_with_its_own_clipping(monkeypatch):
-    pipe, backends, step = d.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32"), [], backends_module.step
+    pipe, shapes, step = d.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32"), [], MODULES["cpu"].step
     pipe.set_progress_bar_config(disable=True)
     assert pipe.scheduler.config.clip_sample
 
@@ -263,9 +263,9 @@ def test_the_pretrained_model_under_ddim_with_its_own_clipping(monkeypatch):
     stock, fewer = picture(1), picture(1, 9)
     with fg.guide(pipe, speed=2) as report:
         picture(0)
-        monkeypatch.setattr("fastguide.step.backends.step", lambda name, o: backends.append(name) or step(name, o))
+        monkeypatch.setattr(MODULES["cpu"], "step", lambda o, private: shapes.append(o.cond.shape) or step(o, private))
         ours = picture(1)
-    assert (report.rows, backends) == (9, ["cpu"] * 18)
+    assert (report.rows, shapes.count((1, 3, 32, 32))) == (9, 18)
     assert 4 * distance(ours, stock) < distance(fewer, stock)
 
 
