@@ -68,6 +68,12 @@ class Course:
         return denoising(self.output, self.times)
 
     @property
+    def pictures(self) -> Array:
+        """[N, 2]: the weights of each step's state and output in its denoised picture."""
+        a, b = self.denoising
+        return np.stack([a * self.scales, b], 1)
+
+    @property
     def renewable(self) -> Array:
         """[N]: the share of the state's noise that an ancestral sampler replaces in each step."""
         data, noise = self.levels

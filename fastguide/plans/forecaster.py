@@ -35,7 +35,7 @@ class Forecaster:
         self.latest = 0  # the step that ran last
         self.variance = 0.0  # that the checks so far have found
         self.ratio = 1.0  # of real to expected squared misses, with the later checks weighing more
-        self.growth = 1.0  # of the state's size over the recorded one
+        self.growth = 1.0  # of this call's size over the recorded one
         self.bend = 0.0
         self.fixed = False  # whether the host can no longer take another route
 
@@ -86,7 +86,7 @@ class Forecaster:
 
     def _mix(self, index: int, to: int, x: Tensor, fresh: Outputs | None, weights: Array, form: Prediction) -> Tensor:
         forecast = self.route.forecasts[:, index - self.route.first]
-        result, sums = self.history.mix(x, fresh, weights, forecast, form)
+        result, sums = self.history.mix(index, x, fresh, weights, forecast, form)
         if fresh is not None:
             gap, self.latest = index - self.latest, index
             self.spent += self.router.course.passes[index]
@@ -103,7 +103,7 @@ class Forecaster:
         ratio = (miss / max(self.route.misses[place], 1e-6 * size, 1e-30)) ** 2
         self.variance += ratio * self.route.variances[place]
         self.ratio = math.sqrt(self.ratio * max(ratio, 1e-4))
-        self.growth = max(size / self.router.sizes[index], 1e-6)
+        self.growth = max(size / self.router.gauge_sizes[index], 1e-6)
         if ratio > SURPRISE**2 and self.error > min(SLIGHT, self.max_error / WARY_MARGIN):
             self.aim = self.max_error / WARY_MARGIN
         elif self.ahead <= 1.5 * self.allowance**2:

@@ -33,11 +33,11 @@ class FusedHistory:
         self.outputs = []
 
     def mix(
-        self, x: Tensor, fresh: Outputs | None, weights: Array, forecast: Array, form: Prediction
+        self, index: int, x: Tensor, fresh: Outputs | None, weights: Array, forecast: Array, form: Prediction
     ) -> tuple[Tensor, Tensor | None]:
         """The answer as a prediction of this `form`, and with `fresh` the sums of `linear_step` for the `forecast`.
 
-        `weights` and `forecast` are one step's, from a `Fit`.
+        `weights` and `forecast` are those of step `index`, from a `Fit`.
         """
         state, newest, *others = (weights[0] / form.output).tolist()
         options: dict[str, Any] = {"s": 0.0, "t": 1.0, "backend": self.backend}
@@ -82,16 +82,17 @@ class BandedHistory:
         return total
 
     def mix(
-        self, x: Tensor, fresh: Outputs | None, weights: Array, forecast: Array, form: Prediction
+        self, index: int, x: Tensor, fresh: Outputs | None, weights: Array, forecast: Array, form: Prediction
     ) -> tuple[Tensor, Tensor | None]:
-        """As `FusedHistory.mix`."""
+        """As `FusedHistory.mix`, but its second sum is of the denoised picture."""
         spectrum = self.spectrum or self._prepare(x)
         state, sums, (outputs, states, _) = spectrum.of(x), None, self.held
         if fresh is not None:
             options: dict[str, Any] = {"mix": Mix(0.0, 1.0), "prediction": fresh.form, "backend": self.backend}
             output = spectrum.of(linear_step(x.float(), *fresh[:2], omega=fresh.omega, s=0, t=1, **options)[0])
             if outputs:
-                parts = self._sum(state, forecast).sub_(output), state
+                of_state, of_output = self.router.gauges[index].tolist()
+                parts = self._sum(state, forecast).sub_(output), (of_state * state).add_(output, alpha=of_output)
                 sums = torch.stack([torch.linalg.vector_norm(part.flatten(1), dim=1) for part in parts], 1).square()
             self.held[:2] = [output, *outputs][: NOISY.outputs], [state, *states][: NOISY.states]
         self.held[2] = [state, self._sum(state, weights)]

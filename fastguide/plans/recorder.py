@@ -58,8 +58,7 @@ class Recorder:
         self.state: Tensor | None = None  # of the step whose probe is running
         self.trend: Tensor | None = None  # of the step that was probed last, or of the first
         # The weights of the state and the output in what changes slowly: with added noise, only the denoised picture.
-        (a, b), one = course.denoising, np.ones(len(course.times))
-        self.trend_weights = np.stack([a * course.scales, b] if course.churn else [0 * one, one], 1).tolist()
+        self.trend_weights = course.pictures.tolist() if course.churn else [[0.0, 1.0]] * len(course.times)
         self.carried: Tensor | None = None
         self.waiting: dict[int, tuple[list[Tensor], torch.device]] = {}
         self.sketch: Sketch | None = None

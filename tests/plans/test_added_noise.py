@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 import scipy.fft
 import torch
 
@@ -48,6 +49,18 @@ def test_one_picture_gives_a_plan_far_closer_than_holding_the_denoised_picture()
     error = (run(sample, 1, 4) - stock).norm()
     assert sample.report.rows == 4 * 9
     assert 2 * error < (run(ancestral, 1, 4, held(range(0, 27, 3))) - stock).norm()
+
+
+def test_the_result_is_expected_at_its_own_size_though_early_pictures_are_wild():
+    """A noise prediction's small error is a large one in the first pictures, and is gone by the last."""
+
+    def model(x, sigma):
+        return denoiser(x, sigma) + 0.03 * x.roll(5, 2).sin() * sigma[0]
+
+    result = run(sample := fg.guide_sampler(ancestral, speed=3), 0, 1, model)
+    (recording,) = sample.report.plan.calibration.recordings
+    expected = expect([recording], recording.course).gram[:, -1, -1].sum()
+    assert math.sqrt(expected) == pytest.approx(float(result.square().mean().sqrt()), rel=0.25)
 
 
 def test_the_responses_of_one_picture_stay_within_what_a_filter_can_do():
