@@ -38,6 +38,7 @@ class Expectation:
     covered: Mask  # [N]: the steps that were recorded, or lie between two that were
     noisy: bool
     pool_of: NDArray[np.intp]  # for each band
+    measured: Array  # the whole call's `gram` over all pools, before any prior
 
     @cached_property
     def vectors(self) -> Array:
@@ -195,11 +196,14 @@ def expect(recordings: Sequence[Recording], course: Course) -> Expectation:
     parts = [(_rough if course.churn and r.course.key != course.key else _smooth)(r, course) for r in recordings]
     samples = sum(recording.samples for recording in recordings)
     gram, doubt = (np.tensordot(pooling, np.sum(part, 0), 1) / samples for part in zip(*parts, strict=True))
+    measured = gram.sum(0)
     if course.churn:
         gram = priors.steadied(gram, course, pooling @ elements)
     covered = np.any([recording.covers(course) for recording in recordings], 0)
     along, across, lasting = _responses(recordings, course, pooling)
-    expected = Expectation(gram, course.solver[:, 1:], along, across, lasting, covered, course.churn > 0, pool_of)
+    expected = Expectation(
+        gram, course.solver[:, 1:], along, across, lasting, covered, course.churn > 0, pool_of, measured
+    )
 
     # Each output also holds its rounding, which guidance amplifies. Outside the recording, outputs are a random walk.
     squares, earlier = np.einsum("pii->pi", gram)[:, 1::2], np.minimum.outer(*[np.arange(steps)] * 2)

@@ -37,9 +37,9 @@ def other_turns(outputs: Array, samples: int) -> Array:
 def steadied(gram: Array, course: Course, elements: Array) -> Array:
     """For a sampler that adds noise: `Expectation.gram`, with less of the chance that a few `elements` bring.
 
-    Each step's noise, and what is new in its denoised picture, are nearly independent of the other steps'. So it is
-    their correlations that are averaged, over neighbouring steps and with those of all bands. Early pictures also hold
-    the model's own error, which does not last, so what is new is what the picture before does not explain.
+    Each step's noise and its change to the denoised picture are nearly independent of the other steps'. So it is their
+    correlations that are averaged, over neighbouring steps and with those of all bands. That gives better fits, but
+    overstates the late pictures' size, since it forgets that they cancel the model's error in the early ones.
     """
     steps, (a, b), solver = len(course.times), course.denoising, course.solver
     if steps < 3:
@@ -48,28 +48,22 @@ def steadied(gram: Array, course: Course, elements: Array) -> Array:
     states, outputs = change[::2].copy(), change[1::2].copy()
     pictures = (a * course.scales)[:, None] * states[:-1] + b[:, None] * outputs
     kept = np.divide(solver[1:, :1], solver[:-1, :1], out=np.zeros((steps, 1)), where=solver[:-1, :1] != 0)
-    change[1::2] = pictures
+    change[1::2] = np.diff(pictures, axis=0, prepend=0)
     change[2::2] = states[1:] - kept * states[:-1] - (solver[1:, 1:] - kept * solver[:-1, 1:]) @ outputs
 
-    among, borrowed = pictures @ gram @ pictures.T, BORROWED / (BORROWED + elements)
-    before, shared = np.einsum("pii->pi", among)[:, :-1].clip(min=1e-30), np.diagonal(among, 1, 1, 2)
-    lasts = shared / before + borrowed[:, None] * (shared.sum(0) / before.sum(0) - shared / before)
-    change = np.tile(change, (len(gram), 1, 1))
-    change[:, 3::2] -= lasts.clip(0, 1)[..., None] * pictures[:-1]
-
-    products = change @ gram @ change.mT
+    products = change @ gram @ change.T
     least = 1e-12 * products.max() + 1e-30  # a step that adds no noise has only rounding, which may be negative
     sizes, places = np.sqrt(np.einsum("pii->i", products).clip(min=least)), 1 + _moved(steps - 1)
     products = products / sizes / sizes[:, None]
     orders = [np.concatenate([[0, 1], np.stack([2 * at, 2 * at + 1], 1).ravel(), [2 * steps]]) for at in places]
     steady = (STEADY / (STEADY + elements))[:, None, None]
     products += steady * (np.mean([products[:, order][:, :, order] for order in orders], 0) - products)
-    shares = np.sqrt(np.einsum("pii->pi", products).clip(min=0))
+    shares, borrowed = np.sqrt(np.einsum("pii->pi", products).clip(min=0)), BORROWED / (BORROWED + elements)
     products += borrowed[:, None, None] * (products.sum(0) * shares[..., None] * shares[:, None] - products)
     fresh = STEADY / (STEADY + elements.min())
     sizes[3::2] = np.sqrt(fresh * np.mean(sizes[2 * places + 1] ** 2, 0) + (1 - fresh) * sizes[3::2] ** 2)
     back = np.linalg.inv(change) * sizes
-    return back @ products @ back.mT
+    return back @ products @ back.T
 
 
 def blurred(responses: Array, samples: int) -> Array:

@@ -39,10 +39,11 @@ class Router:
 
     def __init__(self, recordings: Sequence[Recording], course: Course) -> None:
         self.course, self.expected, self.basis = course, expect(recordings, course), recordings[0].basis
-        self.sizes = np.sqrt(np.einsum("pii->i", self.expected.gram)[::2]).clip(min=1e-30)  # of the stock states
+        gram = self.expected.measured if course.churn else self.expected.gram.sum(0)
+        self.sizes = np.sqrt(np.diagonal(gram)[::2].clip(min=1e-60))  # of the stock states
         # The weights of state and output in what shows how large a call's result will be. A noisy state does not.
         self.gauges = course.pictures if course.churn else np.tile([1.0, 0.0], (len(course.times), 1))
-        gram, pairs = self.expected.gram.sum(0), np.arange(2 * len(course.times)).reshape(-1, 2)
+        pairs = np.arange(2 * len(course.times)).reshape(-1, 2)
         squares = np.einsum("ki,kij,kj->k", self.gauges, gram[pairs[..., None], pairs[:, None]], self.gauges)
         self.gauge_sizes = np.sqrt(squares.clip(min=1e-60))
         # Forecasts miss by more on other pictures than on those that they were fitted to. Added noise is new in all.

@@ -9,6 +9,7 @@ import torch
 
 import fastguide as fg
 from fastguide.plans.expectation import expect
+from fastguide.plans.route import Router
 
 SIDE, STEPS = 32, 28
 SIGMAS = torch.cat([torch.linspace(80 ** (1 / 7), 0.02 ** (1 / 7), STEPS) ** 7, torch.zeros(1)])
@@ -59,8 +60,9 @@ def test_the_result_is_expected_at_its_own_size_though_early_pictures_are_wild()
 
     result = run(sample := fg.guide_sampler(ancestral, speed=3), 0, 1, model)
     (recording,) = sample.report.plan.calibration.recordings
-    expected = expect([recording], recording.course).gram[:, -1, -1].sum()
-    assert math.sqrt(expected) == pytest.approx(float(result.square().mean().sqrt()), rel=0.25)
+    assert Router([recording], recording.course).sizes[-1] == pytest.approx(
+        float(result.square().mean().sqrt()), rel=0.25
+    )
 
 
 def test_the_responses_of_one_picture_stay_within_what_a_filter_can_do():
