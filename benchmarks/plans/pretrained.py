@@ -1,6 +1,6 @@
 """Plans and their peers on a pretrained model: `python -m benchmarks.plans.pretrained`.
 
-It takes about two hours on one core. The pictures of stock and of the peers are kept, so a second run takes a fifth.
+It takes about 100 minutes on one core. The pictures of stock and of the peers are kept, so a second run takes a fifth.
 """
 
 import argparse
@@ -106,6 +106,8 @@ def _interval(values, sign=""):
 
 
 def _honest(row):
+    if max(row["error"]) < 1e-4:
+        return "it is the stock call"
     ratios = torch.tensor(row["estimate"]) / torch.tensor(row["error"])
     return f"{int(((ratios >= 0.5) & (ratios <= 2)).sum())} of {len(ratios)}"
 

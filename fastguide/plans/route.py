@@ -15,6 +15,8 @@ from fastguide.plans.search import choose_steps
 
 # The real error over the fitted one, for the same misses, as measured on the small backbones of the benchmark.
 REAL_ERROR = 0.7
+# Below so many steps that factor grows as they shrink: a skipped step then moves the state further than any probe did.
+FEW_STEPS = 12
 KEPT_ROUTES = 32
 
 
@@ -54,7 +56,7 @@ class Router:
         passes = self.course.passes[first:]
         runs = choose_steps(expected, passes, forced, budget + 1e-9) if budget < passes.sum() else np.ones_like(forced)
         weights, _, forecasts, misses, drifts, variances = (part[0] for part in fit(expected, runs[None], checked=True))
-        real = self.unseen * REAL_ERROR
+        real = self.unseen * REAL_ERROR * max(FEW_STEPS / len(self.course.times), 1)
         return Route(first, runs, weights, forecasts, self.unseen * misses, real * drifts, real**2 * variances)
 
     def _route(self, first: int, budget: float, limit: float, bend: float) -> Route:
