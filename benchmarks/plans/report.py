@@ -24,7 +24,7 @@ def _fidelity(rows):
     for speed, row in zip(SPEEDS, ours, strict=True):
         others = [_best(rows, method, row["share"]) for method in methods[1:]]
         lead = row["psnr"] - max(filter(None, others))
-        cells = f"**{row['psnr']}**", *(value or "" for value in others), f"{lead:+.1f}", row.get("from 16", "")
+        cells = f"**{row['psnr']}**", *(value or "" for value in others), f"{lead:+.1f}", row["from 16"]
         lines.append([f"1/{speed}", *cells])
     return report.table(["passes", *methods, "lead", "plan from 16 pictures"], lines)
 

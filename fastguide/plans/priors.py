@@ -41,12 +41,12 @@ def steadied(gram: Array, course: Course, elements: Array) -> Array:
     correlations that are averaged, over neighbouring steps and with those of all bands. That gives better fits, but
     overstates the late pictures' size, since it forgets that they cancel the model's error in the early ones.
     """
-    steps, (a, b), solver = len(course.times), course.denoising, course.solver
+    steps, (a, b), solver = len(course.times), course.pictures.T, course.solver
     if steps < 3:
         return gram
     change = np.eye(2 * steps + 1)
     states, outputs = change[::2].copy(), change[1::2].copy()
-    pictures = (a * course.scales)[:, None] * states[:-1] + b[:, None] * outputs
+    pictures = a[:, None] * states[:-1] + b[:, None] * outputs
     kept = np.divide(solver[1:, :1], solver[:-1, :1], out=np.zeros((steps, 1)), where=solver[:-1, :1] != 0)
     change[1::2] = np.diff(pictures, axis=0, prepend=0)
     change[2::2] = states[1:] - kept * states[:-1] - (solver[1:, 1:] - kept * solver[:-1, 1:]) @ outputs
